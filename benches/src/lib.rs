@@ -1,0 +1,1 @@
+//! Benchmarks of spinverbs, alone and beside its peers.

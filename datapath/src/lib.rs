@@ -1,0 +1,1 @@
+//! A kernel-bypass RDMA datapath for ConnectX.

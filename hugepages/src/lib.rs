@@ -1,0 +1,1 @@
+//! DMA memory on huge pages, NUMA placement and I/O addresses.

@@ -1,0 +1,1 @@
+//! ConnectX register, command, WQE and CQE layouts.

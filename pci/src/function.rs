@@ -1,0 +1,141 @@
+//! All that a driver knows of a device.
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use hugepages::Region;
+
+use crate::Error;
+
+/// One PCI function, claimed for this process.
+pub trait Function: Send + Sync {
+    /// What the function is and where it sits.
+    fn description(&self) -> &Description;
+
+    /// Reads configuration space.
+    fn read_config(&self, offset: u16, bytes: &mut [u8]) -> Result<(), Error>;
+
+    /// Writes configuration space.
+    fn write_config(&self, offset: u16, bytes: &[u8]) -> Result<(), Error>;
+
+    /// Loads four aligned bytes of BAR 0 in one access. A dead device answers with all ones.
+    fn read_register(&self, offset: usize) -> [u8; 4];
+
+    /// Stores four aligned bytes to BAR 0 in one access, after every earlier store to DMA memory.
+    fn write_register(&self, offset: usize, bytes: [u8; 4]);
+
+    /// Maps a doorbell register for direct stores, or answers `None` if it cannot have that caching.
+    /// [`Caching::Uncached`] is always available.
+    fn map_doorbell(
+        &self,
+        register: DoorbellRegister,
+        caching: Caching,
+    ) -> Result<Option<DoorbellWindow>, Error>;
+
+    /// Lets the device read and write `region`, in one mapping, and returns its I/O address, which
+    /// is aligned to the region's page size. The function keeps the region alive for as long as the
+    /// device can reach it.
+    fn map_dma(&self, region: Arc<Region>) -> Result<u64, Error>;
+
+    /// Ends the mapping that starts at `iova`. After a failure, neither the address nor the memory
+    /// is used again.
+    fn unmap_dma(&self, iova: u64) -> Result<(), Error>;
+
+    /// Performs a function-level reset and waits for it. DMA mappings stay.
+    fn reset(&self) -> Result<(), Error>;
+
+    /// Lends the caller's core to a device that has no processor of its own, for its device-wide
+    /// work. Never blocks.
+    fn step(&self) {}
+
+    /// Takes charge of the work behind the doorbell page at BAR offset `page`, on a device that has
+    /// no processor of its own. A card has nothing to hand over.
+    fn adopt(&self, page: usize) -> Result<Option<Box<dyn Share>>, Error> {
+        let _ = page;
+        Ok(None)
+    }
+}
+
+/// The part of a device that serves one doorbell page, and runs only while its holder steps it.
+pub trait Share: Send {
+    /// Does a bounded amount of the waiting work.
+    fn step(&mut self);
+}
+
+/// What a function is and where it sits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Description {
+    /// The name that opens it: a PCI address, or `soft`.
+    pub name: String,
+    /// How it is reached, for reports: `vfio`, or `shared memory`.
+    pub attachment: &'static str,
+    /// The NUMA node nearest to it, if the platform says.
+    pub numa_node: Option<u32>,
+}
+
+/// Where a doorbell register lies in BAR 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DoorbellRegister {
+    /// The offset of its page.
+    pub page: usize,
+    /// Its offset within that page.
+    pub offset: usize,
+    /// The size of each of its two halves, a power of two.
+    pub half_len: usize,
+}
+
+/// How the processor treats stores to a mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caching {
+    /// Each store goes out at once, in order.
+    Uncached,
+    /// Stores may be gathered into bursts. The platform can downgrade this without saying so.
+    WriteCombining,
+}
+
+/// Write-only slots that take doorbells in rotation, starting with the first.
+///
+/// On a card they are the two halves of a register. Plain memory forgets a store that is
+/// overwritten before it is read, so a software device offers many more.
+pub struct DoorbellWindow {
+    base: NonNull<u8>,
+    slot_len: usize,
+    slots: usize,
+    _mapping: Arc<dyn Any + Send + Sync>,
+}
+
+#[expect(unsafe_code, reason = "the window is memory shared with a device")]
+impl DoorbellWindow {
+    /// Describes `slots` slots of `slot_len` bytes each.
+    ///
+    /// # Safety
+    /// For as long as `mapping` lives, that many bytes at `base` must be writable and aligned to 8.
+    ///
+    /// # Panics
+    /// Unless both sizes are powers of two and a slot holds at least 8 bytes.
+    pub unsafe fn new(
+        base: NonNull<u8>,
+        slot_len: usize,
+        slots: usize,
+        mapping: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        assert!(slot_len >= 8 && slot_len.is_power_of_two() && slots.is_power_of_two());
+        Self { base, slot_len, slots, _mapping: mapping }
+    }
+
+    /// The first slot.
+    pub fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+
+    /// The bytes in a slot.
+    pub fn slot_len(&self) -> usize {
+        self.slot_len
+    }
+
+    /// The number of slots.
+    pub fn slots(&self) -> usize {
+        self.slots
+    }
+}

@@ -1,0 +1,1 @@
+//! InfiniBand transport and RoCE packet formats.
