@@ -1,1 +1,25 @@
 //! DMA memory on huge pages, NUMA placement and I/O addresses.
+//!
+//! A [`Region`] is memory that a device may be given; an [`IovaSpace`] chooses the addresses at
+//! which the device sees it.
+//!
+//! ```
+//! use hugepages::{Placement, Region};
+//!
+//! // Huge pages if the host has some reserved, and ordinary ones if not.
+//! let region = Region::allocate(4 << 20, Placement::default())?;
+//! println!("{} bytes on {} pages", region.len(), region.page_size());
+//! # Ok::<(), hugepages::Error>(())
+//! ```
+
+mod error;
+mod host;
+mod iova;
+mod page;
+mod region;
+
+pub use error::Error;
+pub use host::Host;
+pub use iova::IovaSpace;
+pub use page::{PageSize, Pages, Placement};
+pub use region::Region;
