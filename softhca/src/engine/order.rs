@@ -1,0 +1,195 @@
+//! How firmware reaches the queues that an engine owns.
+//!
+//! An engine runs on its poller's core and is never locked. Firmware checks a command, leaves an
+//! order at the engine's desk, and finishes the command when the answer comes. Orders are carried
+//! out in sequence, between packets.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+
+use super::doorbell::Doorbells;
+use crate::iommu::{Pages, Record};
+use crate::key::Rights;
+
+/// A QP number is its engine's shard, followed by this many bits of index, so links steer by it.
+/// Engines keep dense tables: reuse low indices first.
+pub(crate) const QP_INDEX_BITS: u32 = 16;
+
+pub(crate) enum Order {
+    CreateCq(CqSpec),
+    DestroyCq { number: u32 },
+    /// Both CQs must exist in the same engine.
+    CreateQp(QpSpec),
+    ModifyQp { number: u32, transition: Transition },
+    QueryQp { number: u32 },
+    DestroyQp { number: u32 },
+    /// Totals since the last `ClearCounters`, of destroyed QPs too.
+    QueryCounters { set: u8 },
+    ClearCounters { set: u8 },
+    /// Does nothing; its answer shows that earlier changes on the backplane have been seen.
+    Fence,
+    /// Forgets every queue and counter, as a function-level reset does.
+    Reset,
+    Watch(Arc<Doorbells>),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Answer {
+    Done,
+    Qp(QpStatus),
+    Counters(Counters),
+    /// The transition does not start from the QP's state.
+    WrongState,
+    /// The engine has been dropped, with all its queues.
+    Gone,
+}
+
+/// A completion queue of 64-byte entries.
+pub(crate) struct CqSpec {
+    pub number: u32,
+    pub log_size: u32,
+    pub ignore_overrun: bool,
+    pub memory: Pages,
+    pub record: Record,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Service {
+    Rc,
+    Ud,
+}
+
+pub(crate) struct QpSpec {
+    pub number: u32,
+    pub service: Service,
+    pub domain: u32,
+    /// The index of the only UAR that may ring it.
+    pub uar: u32,
+    pub user_index: u32,
+    pub send_cq: u32,
+    pub receive_cq: u32,
+    /// The receive queue, a multiple of 64 bytes long, and then the send queue.
+    pub memory: Pages,
+    pub record: Record,
+    pub log_receive_wqes: u32,
+    /// Of the segments in a receive WQE.
+    pub log_receive_segments: u32,
+    pub log_send_blocks: u32,
+    /// Whether an RC receive of up to 32 bytes lands in its CQE.
+    pub scatter_to_cqe: bool,
+}
+
+pub(crate) enum Transition {
+    Init { rights: Rights, q_key: u32, counter_set: u8 },
+    /// `rights` are those that hold from now on. An RC QP has a connection, and a UD QP none.
+    ReadyToReceive { rights: Rights, connection: Option<Connection> },
+    ReadyToSend(Sending),
+    /// From a UD QP's send-error state.
+    ResumeSending,
+    Error,
+    Reset,
+}
+
+pub(crate) struct Connection {
+    pub remote_mac: [u8; 6],
+    pub remote_qp: u32,
+    /// The path MTU in bytes, a power of two.
+    pub mtu: u32,
+    pub max_message_len: u32,
+    pub first_psn: u32,
+    pub rnr_timer_code: u8,
+    /// The READs and atomics that the peer may have outstanding.
+    pub responder_depth: u32,
+}
+
+/// A UD QP uses only the PSN.
+pub(crate) struct Sending {
+    pub first_psn: u32,
+    pub retry_count: u8,
+    pub rnr_retry: u8,
+    pub ack_timeout_code: u8,
+    /// The READs and atomics that this end may have outstanding.
+    pub initiator_depth: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct QpStatus {
+    /// An `mlx5::qp::state`.
+    pub state: u32,
+    pub next_send_psn: u32,
+    pub next_receive_psn: u32,
+}
+
+/// Named as in QUERY_Q_COUNTER.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counters {
+    pub out_of_buffer: u32,
+    pub out_of_sequence: u32,
+    pub duplicate_request: u32,
+    pub rnr_nak_retry_err: u32,
+    pub packet_seq_err: u32,
+    pub implied_nak_seq_err: u32,
+    pub local_ack_timeout_err: u32,
+}
+
+type Letter = (Order, mpsc::Sender<Answer>);
+
+/// Firmware's side of an engine.
+pub(crate) struct Desk {
+    orders: mpsc::Sender<Letter>,
+    waiting: Arc<AtomicBool>,
+}
+
+/// The engine's side of its desk.
+pub(super) struct Inbox {
+    orders: mpsc::Receiver<Letter>,
+    waiting: Arc<AtomicBool>,
+}
+
+/// The claim to an order's answer. Dropping it does not withdraw the order.
+pub(crate) struct Ticket(mpsc::Receiver<Answer>);
+
+pub(super) fn desk() -> (Desk, Inbox) {
+    let (sender, receiver) = mpsc::channel();
+    let waiting = Arc::<AtomicBool>::default();
+    (Desk { orders: sender, waiting: waiting.clone() }, Inbox { orders: receiver, waiting })
+}
+
+impl Desk {
+    pub fn submit(&self, order: Order) -> Ticket {
+        let (answer, ticket) = mpsc::channel();
+        // If the engine is gone, so is `answer`, and the ticket says so.
+        let _ = self.orders.send((order, answer));
+        self.waiting.store(true, Ordering::Release);
+        Ticket(ticket)
+    }
+
+    /// Whether the engine still exists.
+    pub fn is_staffed(&self) -> bool {
+        Arc::strong_count(&self.waiting) > 1
+    }
+}
+
+impl Ticket {
+    /// The answer, once the engine has been stepped. It is given only once.
+    pub fn answer(&self) -> Option<Answer> {
+        match self.0.try_recv() {
+            Ok(answer) => Some(answer),
+            Err(mpsc::TryRecvError::Empty) => None,
+            Err(mpsc::TryRecvError::Disconnected) => Some(Answer::Gone),
+        }
+    }
+}
+
+impl Inbox {
+    #[inline(always)]
+    pub fn has_mail(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed)
+    }
+
+    /// The waiting orders, each with the way to answer it.
+    pub fn take(&self) -> Vec<Letter> {
+        self.waiting.swap(false, Ordering::AcqRel);
+        self.orders.try_iter().collect()
+    }
+}
