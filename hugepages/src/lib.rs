@@ -13,12 +13,14 @@
 //! ```
 
 mod error;
+mod fork;
 mod host;
 mod iova;
 mod page;
 mod region;
 
 pub use error::Error;
+pub use fork::ForkGuard;
 pub use host::Host;
 pub use iova::IovaSpace;
 pub use page::{PageSize, Pages, Placement};

@@ -13,12 +13,12 @@ use std::ptr::NonNull;
 use libc::c_ulong;
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 
-use crate::{Error, Host, PageSize, Pages, Placement};
+use crate::{Error, ForkGuard, Host, PageSize, Pages, Placement};
 
 /// Zeroed, resident memory, aligned to its page size. A forked child does not inherit it.
 #[derive(Debug)]
 pub struct Region {
-    mapping: MmapRaw,
+    mapping: ForkGuard<MmapRaw>,
     /// The untouched bytes that bring the start to a 2 MiB boundary.
     padding: usize,
     len: usize,
@@ -98,7 +98,7 @@ impl Region {
             bind(&mapping, node, size).map_err(refused("place"))?;
         }
         fault_in(&mut mapping, padding, len).map_err(refused("fault in"))?;
-        Ok(Self { mapping: mapping.into(), padding, len, page_size: size })
+        Ok(Self { mapping: ForkGuard::new(mapping.into()), padding, len, page_size: size })
     }
 }
 
