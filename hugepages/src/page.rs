@@ -63,3 +63,31 @@ pub struct Placement {
     /// The pages to build it of.
     pub pages: Pages,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn a_2_mib_page_suits_a_region_that_fills_half_of_it() {
+        let suited = [1, MIB - 1, MIB, 2 * MIB + 1].map(|len| PageSize::Huge2M.suits(len));
+        assert_eq!(suited, [false, false, true, true]);
+    }
+
+    #[test]
+    fn gigabyte_pages_suit_only_a_region_that_nearly_fills_them() {
+        let suited = [64, 512, 900, 1024, 1025, 2000].map(|mib| PageSize::Huge1G.suits(mib * MIB));
+        assert_eq!(suited, [false, false, true, true, false, true]);
+    }
+
+    #[test]
+    fn sizes_are_ordered_and_shown_in_binary_units() {
+        let sizes = [PageSize::Base, PageSize::Huge2M, PageSize::Huge1G];
+        assert!(sizes.is_sorted() && sizes.map(PageSize::bytes).is_sorted());
+        let [base, huge @ ..] = sizes.map(|size| size.to_string());
+        assert!(["4 KiB", "16 KiB", "64 KiB"].contains(&base.as_str()));
+        assert_eq!(huge, ["2 MiB", "1 GiB"]);
+    }
+}
