@@ -99,7 +99,9 @@ impl Bar {
         Ok(Some(unsafe { DoorbellWindow::new(base, half_len, 2, mappings) }))
     }
 
-    /// Fails for a BAR that is not prefetchable, for anyone but root, and under kernel lockdown.
+    /// Fails for a BAR that is not prefetchable, for anyone but root, under kernel lockdown, and
+    /// with `CONFIG_IO_STRICT_DEVMEM` unless booted with `iomem=relaxed`. Where it succeeds on
+    /// x86-64, Linux 6.12 silently makes it uncached, to match vfio-pci's own mapping of the BAR.
     fn map_write_combining(&self, offset: usize, len: usize) -> Option<MmapRaw> {
         let file = File::options().read(true).write(true).open(&self.write_combining).ok()?;
         MmapOptions::new().offset(offset as u64).len(len).map_raw(&file).ok()
