@@ -76,7 +76,7 @@ layout! {
         PG_ACCESS: bits(0x0c, 31, 31),
         MEMORY_KEY_MKEY_ENTRY: span(0x10, 0x40),
         TRANSLATIONS_OCTWORD_ACTUAL_SIZE: bits(0x60, 31, 0),
-        MTT: list(0x110, 8) => Named("klm_pas_mtt"),
+        MTT: list(0x110, 8) => Within("klm_pas_mtt"),
     }
 }
 
