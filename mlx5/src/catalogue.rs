@@ -20,7 +20,8 @@ pub enum Counterpart {
     SameName,
     /// As this member, or this C expression.
     Named(&'static str),
-    /// As some of the bits of this member, which the header does not divide.
+    /// As some of the bits of this member, which the header does not divide. A list starts where
+    /// the member does, and each item is several of the member's words.
     Within(&'static str),
     /// Not at all; this says where the fact comes from.
     Absent(&'static str),
@@ -50,13 +51,13 @@ pub struct Field {
 /// A declared structure.
 #[derive(Debug)]
 pub struct Layout {
-    /// Its name here.
+    /// Its module's path.
     pub name: &'static str,
     /// Its length in bytes.
     pub len: usize,
     /// The headers that declare its counterpart.
     pub source: Source,
-    /// Its name there.
+    /// Its name there; empty if the headers have no such structure.
     pub outside: &'static str,
     /// Its fields.
     pub fields: &'static [Field],
@@ -76,7 +77,7 @@ pub struct Constant {
 /// A declared group of constants.
 #[derive(Debug)]
 pub struct Constants {
-    /// Its name here.
+    /// Its module's path.
     pub name: &'static str,
     /// The headers that declare its counterparts.
     pub source: Source,

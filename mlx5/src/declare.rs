@@ -24,7 +24,7 @@ macro_rules! layout {
 
             #[cfg(feature = "catalogue")]
             inventory::submit!($crate::catalogue::Layout {
-                name: stringify!($name),
+                name: module_path!(),
                 len: LEN,
                 source: source!($source),
                 outside: [$($outside,)? stringify!($name)][0],
@@ -60,7 +60,7 @@ macro_rules! constants {
 
             #[cfg(feature = "catalogue")]
             inventory::submit!($crate::catalogue::Constants {
-                name: stringify!($name),
+                name: module_path!(),
                 source: source!($source),
                 prefix: $prefix,
                 values: &[$($crate::catalogue::Constant {
