@@ -29,6 +29,14 @@ constants! {
     }
 }
 
+constants! {
+    /// The lowest bit of the modifier of QUERY_HCA_CAP.
+    cap_mode: u32, linux("HCA_CAP_OPMOD_GET_") {
+        MAXIMUM = 0 => Named("HCA_CAP_OPMOD_GET_MAX"),
+        CURRENT = 1 => Named("HCA_CAP_OPMOD_GET_CUR"),
+    }
+}
+
 layout! {
     /// General capabilities.
     cmd_hca_cap: 0x100 bytes, ifc {
@@ -103,6 +111,14 @@ layout! {
 }
 
 constants! {
+    /// Bits of `roce_cap::L3_TYPE`.
+    l3_type_cap: u32, linux("MLX5_ROCE_L3_TYPE_") {
+        IPV4 = 0x2 => Named("MLX5_ROCE_L3_TYPE_IPV4_CAP"),
+        IPV6 = 0x4 => Named("MLX5_ROCE_L3_TYPE_IPV6_CAP"),
+    }
+}
+
+constants! {
     /// Values of `roce_cap::QP_TS_FORMAT`.
     ts_format_cap: u32, linux("MLX5_TIMESTAMP_FORMAT_CAP_") {
         FREE_RUNNING = 0x0,
@@ -126,5 +142,14 @@ constants! {
     atomic_operation: u32, linux("MLX5_ATOMIC_OPS_") {
         CMP_SWAP = 0x1,
         FETCH_ADD = 0x2,
+        EXTENDED_CMP_SWAP = 0x4,
+        EXTENDED_FETCH_ADD = 0x8,
+    }
+}
+
+constants! {
+    /// Bits of `atomic_caps::ATOMIC_SIZE_QP`.
+    atomic_size: u32, linux("MLX5_ATOMIC_CAPS_ATOMIC_SIZE_QP_") {
+        EIGHT_BYTES = 0x8 => Named("MLX5_ATOMIC_CAPS_ATOMIC_SIZE_QP_8_BYTES"),
     }
 }

@@ -35,6 +35,14 @@ layout! {
 }
 
 layout! {
+    /// The word, written to a UAR, that tells how many events have been read.
+    eq_doorbell: 0x4 bytes, linux("") {
+        EQ_NUMBER: bits(0x00, 31, 24) => Absent("eq_update_ci in Linux's lib/eq.h"),
+        CONSUMER_INDEX: bits(0x00, 23, 0) => Absent("eq_update_ci in Linux's lib/eq.h"),
+    }
+}
+
+layout! {
     /// An event.
     eqe: 0x40 bytes, ifc {
         EVENT_TYPE: bits(0x00, 23, 16),

@@ -33,6 +33,13 @@ constants! {
 }
 
 layout! {
+    /// The byte order of the host, in which atomics find their operands.
+    host_endianness: 0x10 bytes, linux("") {
+        BIG_ENDIAN: bits(0x00, 31, 31) => Absent("mlx5_reg_host_endianness in Linux's main.c"),
+    }
+}
+
+layout! {
     /// The port's state.
     paos_reg: 0x10 bytes, ifc {
         LOCAL_PORT: bits(0x00, 23, 16),
@@ -71,6 +78,14 @@ layout! {
     query_vport_state_out: 0x10 bytes, ifc {
         ADMIN_STATE: bits(0x0c, 7, 4),
         STATE: bits(0x0c, 3, 0),
+    }
+}
+
+constants! {
+    /// Values of `query_vport_state_out::STATE`.
+    vport_state: u32, linux("VPORT_STATE_") {
+        DOWN = 0x0,
+        UP = 0x1,
     }
 }
 

@@ -60,7 +60,25 @@ constants! {
     uar: usize, linux("MLX5_") {
         ADAPTER_PAGE_SIZE = 0x1000,
         BF_OFFSET = 0x800,
+        DOORBELL_HALF_SIZE = 0x100 => Absent("half of the 512-byte register that cards with BlueFlame report"),
         EQ_ARM = 0x40 => Absent("MLX5_EQ_DOORBELL_OFFSET in Linux's eq.c"),
         EQ_UPDATE = 0x48 => Absent("eq_update_ci in Linux's lib/eq.h"),
+    }
+}
+
+constants! {
+    /// The vendor ID and the device IDs in configuration space.
+    pci_id: u16, linux("PCI_DEVICE_ID_MELLANOX_") {
+        VENDOR = 0x15b3 => Named("PCI_VENDOR_ID_MELLANOX"),
+        CONNECTX5 = 0x1017 => Absent("the PCI table in Linux's main.c"),
+        CONNECTX5_VF = 0x1018 => Absent("the PCI table in Linux's main.c"),
+        CONNECTX5_EX = 0x1019 => Absent("the PCI table in Linux's main.c"),
+        CONNECTX5_EX_VF = 0x101a => Absent("the PCI table in Linux's main.c"),
+        CONNECTX6 = 0x101b => Absent("the PCI table in Linux's main.c"),
+        CONNECTX6_VF = 0x101c => Absent("the PCI table in Linux's main.c"),
+        CONNECTX6_DX = 0x101d => Absent("the PCI table in Linux's main.c"),
+        GENERIC_VF = 0x101e => Absent("the PCI table in Linux's main.c"),
+        CONNECTX6_LX = 0x101f => Absent("the PCI table in Linux's main.c"),
+        CONNECTX7 = 0x1021 => Absent("the PCI table in Linux's main.c"),
     }
 }
