@@ -1,0 +1,55 @@
+//! What the user chooses before a device is opened.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use hugepages::Pages;
+
+/// How a device is brought up.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DriverConfig {
+    /// The port's IP address, which becomes GID 0. By default, the link-local IPv6 address that
+    /// follows from its MAC address.
+    pub address: Option<IpAddr>,
+    /// The port's IP MTU in bytes. By default, enough for a path MTU of 4096, or as much as the
+    /// port allows.
+    pub link_mtu: Option<u32>,
+    /// The pages behind queues, buffers and the firmware's own memory.
+    pub pages: Pages,
+    /// How long to wait for the device.
+    pub timeouts: Timeouts,
+}
+
+/// How long the driver waits for a device. The defaults for firmware are those of Linux's driver.
+///
+/// A wait counts only while somebody polls it, so a process that was suspended, or busy elsewhere,
+/// does not come back to a timeout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeouts {
+    /// For firmware to start after a reset. Default: 120 s.
+    pub boot: Duration,
+    /// For firmware to accept the command queue. Default: 2 s.
+    pub command_queue: Duration,
+    /// For one command, after which the device counts as dead. Default: 60 s.
+    pub command: Duration,
+    /// For the link to come up while the device is opened. Default: 30 s.
+    pub link: Duration,
+    /// For firmware to give back more of its memory while the device is closed. Default: 5 s.
+    pub reclaim_pages: Duration,
+    /// Between health checks. Firmware that shows no sign of life in three counts as dead.
+    /// Default: 2 s.
+    pub health_interval: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            boot: Duration::from_secs(120),
+            command_queue: Duration::from_secs(2),
+            command: Duration::from_secs(60),
+            link: Duration::from_secs(30),
+            reclaim_pages: Duration::from_secs(5),
+            health_interval: Duration::from_secs(2),
+        }
+    }
+}

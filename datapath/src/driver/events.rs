@@ -1,0 +1,148 @@
+//! The event queue. It is polled and never armed, so it needs no interrupt.
+//!
+//! It has an entry for every QP that the driver allows, and some to spare, so it does not overflow
+//! even if all of them fail while nobody is polling.
+
+use mlx5::Quad;
+use mlx5::capability::cmd_hca_cap;
+use mlx5::command::opcode;
+use mlx5::event::{
+    cq_error, create_eq_in, eq_doorbell, eqc, eqe, event_type, pages_req_event, port_change,
+    qp_events,
+};
+use mlx5::register::uar;
+
+use super::bus::Bus;
+use super::capabilities::Capabilities;
+use super::command::{Command, QueuePages};
+use super::error::Result;
+use super::memory::Dma;
+use super::objects::Uar;
+use super::pages::PageRequest;
+
+/// The most events taken in one turn. The consumer index is published after each turn.
+const BUDGET: usize = 64;
+
+/// What events can be watched for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Subject {
+    Qp(u32),
+    Cq(u32),
+}
+
+/// A failure that no completion need report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AsyncEvent {
+    /// The QP has gone to the error state, for a reason in [`mlx5::event::event_type`].
+    QpFault { number: u32, event_type: u32 },
+    /// The CQ has overrun, or could not be written.
+    CqError { number: u32 },
+}
+
+impl AsyncEvent {
+    pub(super) fn subject(self) -> Subject {
+        match self {
+            Self::QpFault { number, .. } => Subject::Qp(number),
+            Self::CqError { number } => Subject::Cq(number),
+        }
+    }
+}
+
+pub(super) enum Event {
+    Object(AsyncEvent),
+    Pages(PageRequest),
+    Port { is_up: bool },
+    InternalError,
+}
+
+pub(super) struct EventQueue {
+    entries: Dma,
+    log_size: u32,
+    uar: Uar,
+    /// Set once firmware has created the queue.
+    pub number: u32,
+    consumed: u32,
+}
+
+impl EventQueue {
+    /// Prepares a queue, and the command that creates it.
+    pub fn new(bus: &Bus, capabilities: &Capabilities, uar: Uar) -> Result<(Self, Command)> {
+        let log_size = capabilities.log_event_queue_size();
+        let mut entries = bus.allocate(eqe::LEN << log_size)?;
+        let mut unwritten = [0; eqe::LEN];
+        eqe::OWNER.set(&mut unwritten, true);
+        (0..1 << log_size).for_each(|index| entries.write(index * eqe::LEN, &unwritten));
+
+        let wants_pages = !capabilities.has(cmd_hca_cap::PAGE_REQUEST_DISABLE);
+        let mask = [
+            event_type::CQ_ERROR,
+            event_type::WQ_CATAS_ERROR,
+            event_type::WQ_INVAL_REQ_ERROR,
+            event_type::WQ_ACCESS_ERROR,
+            event_type::INTERNAL_ERROR,
+            event_type::PORT_CHANGE,
+        ]
+        .into_iter()
+        .chain(wants_pages.then_some(event_type::PAGE_REQUEST))
+        .fold(0, |mask, event| mask | 1 << event);
+
+        let pages = QueuePages::new(entries.iova(), entries.len() as u64)?;
+        let mut create = Command::listing(opcode::CREATE_EQ, create_eq_in::PAS, pages.addresses())
+            .within(create_eq_in::EQ_CONTEXT_ENTRY, |context| {
+                eqc::LOG_EQ_SIZE.set(context, log_size);
+                eqc::UAR_PAGE.set(context, uar.index);
+                eqc::LOG_PAGE_SIZE.set(context, pages.log_page_size());
+            });
+        // Types 0 to 63 are in the first of the mask's four words.
+        Quad { offset: create_eq_in::EVENT_BITMASK.offset }.set(&mut create.input, mask);
+        Ok((Self { entries, log_size, uar, number: 0, consumed: 0 }, create))
+    }
+
+    /// Passes a bounded number of new events to `handle`.
+    pub fn poll(&mut self, bus: &Bus, mut handle: impl FnMut(Event)) {
+        let before = self.consumed;
+        for entry in std::iter::from_fn(|| self.next_entry()).take(BUDGET) {
+            decode(&entry).into_iter().for_each(&mut handle);
+        }
+        if self.consumed != before {
+            let word = eq_doorbell::EQ_NUMBER.place(self.number)
+                | eq_doorbell::CONSUMER_INDEX.place(self.consumed);
+            bus.write_word(self.uar.register.page + uar::EQ_UPDATE, word);
+        }
+    }
+
+    fn next_entry(&mut self) -> Option<[u8; eqe::LEN]> {
+        let offset = (self.consumed % (1 << self.log_size)) as usize * eqe::LEN;
+        let lap = self.consumed >> self.log_size;
+        (self.entries.ownership(offset, eqe::OWNER) == lap % 2).then(|| {
+            self.consumed = self.consumed.wrapping_add(1);
+            self.entries.read(offset)
+        })
+    }
+}
+
+fn decode(entry: &[u8]) -> Option<Event> {
+    let data = eqe::EVENT_DATA.of(entry);
+    Some(match eqe::EVENT_TYPE.get(entry) {
+        event_type @ (event_type::WQ_CATAS_ERROR
+        | event_type::WQ_INVAL_REQ_ERROR
+        | event_type::WQ_ACCESS_ERROR) => {
+            let number = qp_events::QPN_RQN_SQN.get(data);
+            Event::Object(AsyncEvent::QpFault { number, event_type })
+        }
+        event_type::CQ_ERROR => {
+            Event::Object(AsyncEvent::CqError { number: cq_error::CQN.get(data) })
+        }
+        event_type::PAGE_REQUEST => Event::Pages(PageRequest {
+            function_id: pages_req_event::FUNCTION_ID.get(data),
+            count: pages_req_event::NUM_PAGES.get(data).cast_signed(),
+        }),
+        event_type::PORT_CHANGE => match eqe::EVENT_SUB_TYPE.get(entry) {
+            port_change::ACTIVE => Event::Port { is_up: true },
+            port_change::DOWN => Event::Port { is_up: false },
+            _ => return None,
+        },
+        event_type::INTERNAL_ERROR => Event::InternalError,
+        _ => return None,
+    })
+}

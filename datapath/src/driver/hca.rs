@@ -1,0 +1,114 @@
+//! A device that is up.
+
+use std::sync::Arc;
+
+use crossbeam_queue::SegQueue;
+
+use super::attributes::{Attributes, Model};
+use super::bus::Bus;
+use super::config::{DriverConfig, Timeouts};
+use super::error::{DeviceError, Result};
+use super::events::{AsyncEvent, Subject};
+use super::firmware::Firmware;
+use super::memory::Dma;
+use super::objects::Commands;
+use super::port::{self, PortSetup};
+
+/// A ConnectX whose link is up. Dropping it destroys any objects that are left, and stops it.
+pub(crate) struct Hca {
+    commands: Commands,
+    firmware: Firmware,
+}
+
+impl Hca {
+    /// Resets `function` and brings it up. After a failure it is left stopped.
+    pub fn open(function: Arc<dyn pci::Function>, config: &DriverConfig) -> Result<Self> {
+        let identity = pci::config::identity(&*function)?;
+        let model = Model::of(identity).ok_or_else(|| DeviceError::NotConnectX {
+            name: function.description().name.clone(),
+            identity,
+        })?;
+        config.address.map_or(Ok(()), port::check_address)?;
+
+        let firmware = Firmware::reset(Bus::new(function, config))?;
+        let bring_up = async {
+            let is_virtual = model.is_virtual;
+            let capabilities = firmware.start(is_virtual).await?;
+            let event_queue = firmware.start_events(&capabilities).await?;
+            let setup = PortSetup { firmware: &firmware, capabilities: &capabilities, is_virtual };
+            let port = setup.bring_up(config).await?;
+            let attributes = Attributes::new(firmware.bus(), model, &capabilities, port);
+            Result::Ok(Commands::new(firmware.queue.clone(), capabilities, attributes, event_queue))
+        };
+        let commands = firmware.block_on(bring_up, || ())?;
+        Ok(Self { commands, firmware })
+    }
+
+    pub fn attributes(&self) -> &Attributes {
+        self.commands.attributes()
+    }
+
+    pub fn function(&self) -> &dyn pci::Function {
+        &*self.firmware.bus().function
+    }
+
+    pub fn commands(&self) -> &Commands {
+        &self.commands
+    }
+
+    pub fn timeouts(&self) -> &Timeouts {
+        &self.firmware.bus().timeouts
+    }
+
+    /// Allocates zeroed memory on the device's node. It may outlive the device.
+    pub fn allocate(&self, len: usize) -> Result<Dma> {
+        self.firmware.bus().allocate(len)
+    }
+
+    /// Takes a bounded turn at the port-wide work, unless another thread is doing so. Pollers call
+    /// it now and then, and on every turn while they wait for a command.
+    pub fn service(&self) {
+        self.firmware.servicing.take_turn();
+    }
+
+    /// Polls `future` to its end, and calls [`service`](Self::service) and `meanwhile` in between.
+    pub fn block_on<T>(&self, future: impl Future<Output = T>, meanwhile: impl FnMut()) -> T {
+        self.firmware.block_on(future, meanwhile)
+    }
+
+    /// Why the device is dead, if it is. By then it can no longer write to memory.
+    #[inline]
+    pub fn fault(&self) -> Option<DeviceError> {
+        self.firmware.bus().fault().cloned()
+    }
+
+    /// Sends the events of `subject` to `queue` from now on.
+    pub fn watch(&self, subject: Subject, queue: Arc<SegQueue<AsyncEvent>>) {
+        self.firmware.servicing.watch(subject, queue);
+    }
+
+    pub fn unwatch(&self, subject: Subject) {
+        self.firmware.servicing.unwatch(subject);
+    }
+
+    /// Whether the link was up at the last event that [`service`](Self::service) read.
+    pub fn port_is_up(&self) -> bool {
+        self.firmware.servicing.port_is_up()
+    }
+}
+
+impl Drop for Hca {
+    fn drop(&mut self) {
+        let bus = self.firmware.bus();
+        if bus.check_usable().is_err() {
+            return;
+        }
+        let clear = async {
+            self.firmware.queue.drain().await?;
+            self.commands.destroy_all().await
+        };
+        if let Err(error) = self.block_on(clear, || ()) {
+            bus.fail(error);
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Memory that the device can reach.
+//!
+//! [`Memory`] owns the mappings, and a [`Dma`] shares ownership of the bytes. So the mappings can
+//! all be ended at once, while every `Dma` stays valid for the processor.
+
+#![expect(unsafe_code, reason = "the memory is shared with a device")]
+
+use std::collections::HashSet;
+use std::process;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use hugepages::{IovaSpace, PageSize, Pages, Placement, Region};
+use mlx5::Bits;
+use mlx5::register::uar::ADAPTER_PAGE_SIZE;
+
+use super::bus::lock;
+use super::error::Result;
+
+/// Shared regions lie this far apart in [`Pool::free`], so that their free runs never join.
+const SHARED_SPACING: u64 = 1 << 32;
+
+/// The allocator of one function's DMA memory.
+pub(super) struct Memory {
+    function: Arc<dyn pci::Function>,
+    placement: Placement,
+    /// The process that opened the device.
+    owner: u32,
+    pool: Mutex<Pool>,
+}
+
+#[derive(Default)]
+struct Pool {
+    /// The I/O address of every live mapping.
+    mapped: HashSet<u64>,
+    /// The regions from which small allocations are carved, with their I/O addresses.
+    shared: Vec<(Arc<Region>, u64)>,
+    /// Their free parts. Region `n` starts at `(n + 1) * SHARED_SPACING`.
+    free: IovaSpace,
+}
+
+impl Memory {
+    pub fn new(function: Arc<dyn pci::Function>, pages: Pages) -> Arc<Self> {
+        let placement = Placement { numa_node: function.description().numa_node, pages };
+        Arc::new(Self { function, placement, owner: process::id(), pool: Mutex::default() })
+    }
+
+    /// Whether this is a forked child, which shares its parent's mappings but not their memory.
+    pub fn is_inherited(&self) -> bool {
+        process::id() != self.owner
+    }
+
+    pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Dma> {
+        let shared_len = match self.placement.pages {
+            Pages::Exactly(size) => size.max(PageSize::Huge2M).bytes(),
+            Pages::Best => PageSize::Huge2M.bytes(),
+        };
+        if len == 0 || len > shared_len / 4 {
+            let (region, iova) = self.map(len)?;
+            return Ok(Dma {
+                region,
+                offset: 0,
+                len,
+                iova,
+                carved_at: None,
+                memory: Arc::downgrade(self),
+            });
+        }
+        loop {
+            if let Some(dma) = self.carve(len) {
+                return Ok(dma);
+            }
+            let (region, iova) = self.map(shared_len)?;
+            let mut pool = lock(&self.pool);
+            pool.shared.push((region, iova));
+            let start = pool.shared.len() as u64 * SHARED_SPACING;
+            pool.free.free(start, shared_len as u64);
+        }
+    }
+
+    /// Ends every mapping, so that the IOMMU stops whatever the device still tries.
+    pub fn unmap_all(&self) {
+        let pool = std::mem::take(&mut *lock(&self.pool));
+        pool.mapped.into_iter().for_each(|iova| self.unmap(iova));
+    }
+
+    fn map(&self, len: usize) -> Result<(Arc<Region>, u64)> {
+        let region = Arc::new(Region::allocate(len, self.placement)?);
+        let iova = self.function.map_dma(Arc::clone(&region))?;
+        lock(&self.pool).mapped.insert(iova);
+        Ok((region, iova))
+    }
+
+    fn unmap(&self, iova: u64) {
+        // After a failure the function keeps the region, which is all that could be done about it.
+        let _ = self.function.unmap_dma(iova);
+    }
+
+    fn carve(self: &Arc<Self>, len: usize) -> Option<Dma> {
+        let mut pool = lock(&self.pool);
+        let at = pool.free.allocate(whole_pages(len), ADAPTER_PAGE_SIZE as u64)?;
+        let (region, base) = pool.shared[(at / SHARED_SPACING - 1) as usize].clone();
+        drop(pool);
+        let offset = at % SHARED_SPACING;
+        let dma = Dma {
+            region,
+            offset: offset as usize,
+            len,
+            iova: base + offset,
+            carved_at: Some(at),
+            memory: Arc::downgrade(self),
+        };
+        // SAFETY: these whole pages lie in the region, and were free until now.
+        unsafe { dma.as_ptr().write_bytes(0, whole_pages(len) as usize) };
+        Some(dma)
+    }
+
+    fn release(&self, dma: &Dma) {
+        let mut pool = lock(&self.pool);
+        match dma.carved_at {
+            Some(at) => {
+                let home = pool.shared.get((at / SHARED_SPACING - 1) as usize);
+                if home.is_some_and(|(region, _)| Arc::ptr_eq(region, &dma.region)) {
+                    pool.free.free(at, whole_pages(dma.len));
+                }
+            }
+            None => {
+                if pool.mapped.remove(&dma.iova) {
+                    drop(pool);
+                    self.unmap(dma.iova);
+                }
+            }
+        }
+    }
+}
+
+fn whole_pages(len: usize) -> u64 {
+    len.next_multiple_of(ADAPTER_PAGE_SIZE) as u64
+}
+
+/// Bytes that start on a 4 KiB boundary and are contiguous for both processor and device.
+///
+/// Dropping it lets them be used again, so the device must be done with them by then.
+#[derive(Debug)]
+pub(crate) struct Dma {
+    region: Arc<Region>,
+    offset: usize,
+    len: usize,
+    iova: u64,
+    /// Its place in [`Pool::free`], unless it has the region to itself.
+    carved_at: Option<u64>,
+    memory: Weak<Memory>,
+}
+
+impl Dma {
+    #[inline]
+    pub fn as_ptr(&self) -> NonNull<u8> {
+        // SAFETY: the allocation lies in the region.
+        unsafe { self.region.as_ptr().add(self.offset) }
+    }
+
+    /// The address at which the device sees the first byte.
+    #[inline]
+    pub fn iova(&self) -> u64 {
+        self.iova
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn page_size(&self) -> PageSize {
+        self.region.page_size()
+    }
+
+    /// Fills bytes that the device does not own at present.
+    pub(super) fn write(&mut self, offset: usize, bytes: &[u8]) {
+        let to = self.at(offset, bytes.len());
+        // SAFETY: `at` checked the bounds, and no reference into this memory exists.
+        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
+    /// Copies out bytes that the device has handed over.
+    pub(super) fn read<const N: usize>(&self, offset: usize) -> [u8; N] {
+        // SAFETY: `at` checked the bounds, and any bytes are a valid array.
+        let bytes = unsafe { self.at(offset, N).cast::<[u8; N]>().read() };
+        order_after_loads();
+        bytes
+    }
+
+    /// Reads the ownership `field` of the entry at `offset`, before any later read of that entry.
+    pub(super) fn ownership(&self, offset: usize, field: Bits) -> u32 {
+        let word = self.at(offset + field.offset, size_of::<u32>()).cast::<u32>();
+        assert!(word.is_aligned());
+        // SAFETY: the word is in bounds and aligned, and `&self` keeps our own writes away.
+        let word = unsafe { AtomicU32::from_ptr(word) }.load(Ordering::Acquire);
+        order_after_loads();
+        field.extract(u32::from_be(word))
+    }
+
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset);
+        self.as_ptr().as_ptr().wrapping_add(offset)
+    }
+}
+
+impl Drop for Dma {
+    fn drop(&mut self) {
+        if let Some(memory) = self.memory.upgrade().filter(|memory| !memory.is_inherited()) {
+            memory.release(self);
+        }
+    }
+}
+
+/// Keeps every later access behind the earlier loads, as a device sees them.
+fn order_after_loads() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no register and no memory.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    std::sync::atomic::fence(Ordering::Acquire);
+}

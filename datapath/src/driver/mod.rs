@@ -1,0 +1,35 @@
+//! The control plane: everything that is said to a ConnectX's firmware.
+//!
+//! The driver knows a device only as a [`pci::Function`]. Commands are futures that need no
+//! runtime: whoever wants the answer polls them, and calls [`Hca::service`] between polls.
+
+mod attributes;
+mod bus;
+mod capabilities;
+mod command;
+mod config;
+mod error;
+mod events;
+mod firmware;
+mod hca;
+mod health;
+mod mailbox;
+mod memory;
+mod objects;
+mod pages;
+mod port;
+mod queue;
+mod service;
+mod wait;
+
+pub use attributes::{Attributes, is_connectx};
+pub use config::{DriverConfig, Timeouts};
+pub use error::DeviceError;
+pub(crate) use events::{AsyncEvent, Subject};
+pub(crate) use hca::Hca;
+pub(crate) use memory::Dma;
+pub use objects::{Access, TransportCounters};
+pub(crate) use objects::{
+    Commands, CqParameters, HOP_LIMIT, InitParameters, PathParameters, QpParameters, QpStatus,
+    SendParameters, Service, Uar, udp_source_port,
+};
