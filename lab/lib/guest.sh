@@ -20,7 +20,7 @@ provide() {
 boot() {
     local seconds=$1 script=$2 status=0
     shift 2
-    install "$lab/guest/init" "$work/init"
+    install -t "$work" "$lab"/guest/{init,checks.sh}
     install "$script" "$work/script"
     provide "$lab"/guest/bin/*
     rm -f "$work/status" "$work/console"

@@ -58,7 +58,7 @@ mount_tree() {
 
 # in_tree COMMAND...: runs one of the tree's programs on the host's kernel, in /lab.
 in_tree() {
-    chroot "$tree" /usr/bin/env -i -C /lab PATH=/usr/sbin:/usr/bin "$@"
+    chroot "$tree" /usr/bin/env -i -C /lab HOME=/tmp PATH=/usr/sbin:/usr/bin "$@"
 }
 
 # tree_version PACKAGE
