@@ -46,10 +46,10 @@ isolated() {
     local seconds=$1 job status=0
     shift
     setpriv --pdeathsig KILL unshare --mount --pid --mount-proc --kill-child \
-        timeout --foreground "$seconds" "$@" </dev/null &
+        timeout --foreground --verbose --kill-after 5 "$seconds" "$@" </dev/null &
     job=$!
     # unshare holds back every gentler signal.
-    trap 'kill -KILL $job; wait $job 2>/dev/null; exit 130' INT TERM HUP
+    trap '{ kill -KILL $job && wait $job; } 2>/dev/null || true; exit 130' INT TERM HUP
     wait $job || status=$?
     trap - INT TERM HUP
     return $status

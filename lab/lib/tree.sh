@@ -56,6 +56,13 @@ mount_tree() {
     mount -t tmpfs -o mode=755 tmpfs "$work"
 }
 
+# call_isolated SECONDS FILE FUNCTION [ARGUMENT...]: calls a function of a file that sources this
+# one, as an isolated job with the tree mounted.
+call_isolated() {
+    # shellcheck disable=SC2016 # the inner shell expands them
+    isolated "$1" bash -euo pipefail -O inherit_errexit -c 'source "$0"; mount_tree; "$@"' "${@:2}"
+}
+
 # in_tree COMMAND...: runs one of the tree's programs on the host's kernel, in /lab.
 in_tree() {
     chroot "$tree" /usr/bin/env -i -C /lab HOME=/tmp PATH=/usr/sbin:/usr/bin "$@"

@@ -6,8 +6,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/../../lib/guest.sh"
 
 here=$lab/scenarios/vfio
 connectx=(
-    -device 'pcie-root-port,id=port,chassis=1'
-    -device '{"driver":"vfio-user-pci","bus":"port","socket":{"type":"unix","path":"hca.sock"}}'
+    -device 'pcie-root-port,id=rp,chassis=1'
+    -device '{"driver":"vfio-user-pci","bus":"rp","socket":{"type":"unix","path":"hca.sock"}}'
 )
 
 # provide_built CARGO_BUILD_ARGUMENT...
