@@ -1,0 +1,53 @@
+# shellcheck shell=bash
+# What both halves of benches/compare share: the cores, the taking of turns and the report's frame.
+
+peers=$(realpath "$(dirname "${BASH_SOURCE[0]}")")
+# shellcheck source=lab/lib/tree.sh
+source "$peers/../../lab/lib/tree.sh"
+
+allowed_cores() {
+    awk '/^Cpus_allowed_list/ { print $2 }' /proc/self/status | tr , '\n' |
+        awk -F- '{ for (core = $1; core <= $NF; core++) print core }'
+}
+
+rounds=${ROUNDS:-9}
+[[ $rounds =~ ^[1-9][0-9]*$ ]] || die "ROUNDS is '$rounds': give a positive number"
+IFS=, read -ra cores <<<"${CORES:-$(allowed_cores | tail -n 2 | paste -sd,)}"
+((${#cores[@]} == 2 && $(allowed_cores | grep -cxF -e "${cores[0]}" -e "${cores[1]:-none}") == 2)) ||
+    die "two different cores are needed: choose CORES from $(allowed_cores | paste -sd,)"
+
+# take_turns CONTENDER...: calls each function once a round, in reverse order every other round.
+# Each prints JSON objects, which are collected in $work/results with their round and contender.
+take_turns() {
+    local round turn contender
+    for ((round = 1; round <= rounds; round++)); do
+        echo "round $round of $rounds" >&2
+        for ((turn = 1; turn <= $#; turn++)); do
+            contender=${*:round % 2 ? turn : $# + 1 - turn:1}
+            "$contender" >"$work/result"
+            jq -ce "{round: $round, contender: \"$contender\"} + ." "$work/result" >>"$work/results" ||
+                die "$contender gave no result"
+        done
+    done
+}
+
+describe_host() {
+    jq -n '$ARGS.named' \
+        --arg cpu "$(lscpu | awk -F': +' '/^Model name/ { name = $2 } /^CPU family/ { family = $2 }
+            /^Model:/ { model = $2 } /^Hypervisor vendor/ { guest = ", under " $2 }
+            END { print name " (family " family ", model " model ")" guest }')" \
+        --arg kernel "$(uname -r)" \
+        --arg page_bytes "$(getconf PAGESIZE)" \
+        --arg huge_pages "$(</proc/sys/vm/nr_hugepages)" \
+        --arg transparent "$(sed 's/.*\[\(.*\)\].*/\1/' /sys/kernel/mm/transparent_hugepage/enabled)" \
+        --arg rustc "$(cd "$repository" && rustc --version | cut -d' ' -f2)" \
+        --arg commit "$(git -C "$repository" describe --always 2>/dev/null || echo unknown)" \
+        --arg date "$(date -u +%F)" --argjson rounds "$rounds"
+}
+
+# write_report PROGRAM NAME JQ_ARGUMENT...: turns the results into perf-reports/NAME, and shows it.
+write_report() {
+    jq -rs -L "$peers" -f "$peers/$1" --argjson host "$(describe_host)" "${@:3}" "$work/results" >"$work/report"
+    install -D -m 644 "$work/report" "$repository/perf-reports/$2"
+    cat "$work/report"
+}
