@@ -21,6 +21,7 @@ pub mod capability;
 pub mod command;
 pub mod cqe;
 pub mod event;
+pub mod firmware;
 pub mod lifecycle;
 pub mod object;
 pub mod port;

@@ -1,0 +1,176 @@
+//! The card as a PCI function in the driver's own process.
+//!
+//! It has no thread. Firmware runs in `step`, on whichever core gets there first, and each engine
+//! runs on the core of the poller that adopted it.
+
+#![expect(unsafe_code, reason = "the driver's memory is handed to the device")]
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use hugepages::{IovaSpace, Region};
+use pci::config::{COMMAND, COMMAND_MEMORY};
+use pci::{Caching, Description, DoorbellRegister, DoorbellWindow, Error, Function, Share};
+
+use crate::backplane::{Backplane, lock};
+use crate::card::Card;
+use crate::iommu::Mapping;
+use crate::{Allocations, Failure, Options, Violation};
+
+/// A software ConnectX. A clone is another handle on the same card.
+#[derive(Clone)]
+pub struct SoftHca(Arc<Shared>);
+
+struct Shared {
+    description: Description,
+    write_combining: bool,
+    backplane: Arc<Backplane>,
+    card: Mutex<Card>,
+    addresses: Mutex<Addresses>,
+}
+
+struct Addresses {
+    free: IovaSpace,
+    /// The length of each mapping, by its start.
+    mapped: HashMap<u64, u64>,
+}
+
+impl SoftHca {
+    /// A card as vfio-pci hands one over: just reset, with memory decoding on and bus mastering off.
+    pub fn new(options: Options) -> Self {
+        let backplane = Arc::<Backplane>::default();
+        let free = IovaSpace::new(options.iova_ranges.iter().cloned());
+        let write_combining = options.write_combining;
+        let mut card = Card::new(options, backplane.clone());
+        card.write_config(COMMAND.into(), &COMMAND_MEMORY.to_le_bytes());
+        Self(Arc::new(Shared {
+            description: Description {
+                name: "soft".into(),
+                attachment: "shared memory",
+                numa_node: None,
+            },
+            write_combining,
+            backplane,
+            card: Mutex::new(card),
+            addresses: Mutex::new(Addresses { free, mapped: HashMap::new() }),
+        }))
+    }
+
+    /// What the driver has done wrong since the last call, and a card would not have told it.
+    pub fn take_violations(&self) -> Vec<Violation> {
+        self.0.backplane.take_violations()
+    }
+
+    /// Why firmware last refused a command. A card gives only a syndrome.
+    pub fn last_refusal(&self) -> Option<String> {
+        lock(&self.0.card).firmware.last_refusal()
+    }
+
+    /// What firmware holds for the driver.
+    pub fn allocations(&self) -> Allocations {
+        lock(&self.0.card).firmware.allocations()
+    }
+
+    /// The number of DMA mappings.
+    pub fn mappings(&self) -> usize {
+        lock(&self.0.addresses).mapped.len()
+    }
+
+    /// Makes the card fail.
+    pub fn fail(&self, failure: Failure) {
+        lock(&self.0.card).fail(failure);
+    }
+
+    /// Pulls the cable, or plugs it in again.
+    pub fn set_link(&self, up: bool) {
+        lock(&self.0.card).firmware.set_cable(up);
+    }
+}
+
+impl Function for SoftHca {
+    fn description(&self) -> &Description {
+        &self.0.description
+    }
+
+    fn read_config(&self, offset: u16, bytes: &mut [u8]) -> Result<(), Error> {
+        lock(&self.0.card).read_config(offset.into(), bytes);
+        Ok(())
+    }
+
+    fn write_config(&self, offset: u16, bytes: &[u8]) -> Result<(), Error> {
+        lock(&self.0.card).write_config(offset.into(), bytes);
+        Ok(())
+    }
+
+    fn read_register(&self, offset: usize) -> [u8; 4] {
+        let mut bytes = [0; 4];
+        lock(&self.0.card).read_bar(offset, &mut bytes);
+        bytes
+    }
+
+    fn write_register(&self, offset: usize, bytes: [u8; 4]) {
+        // Four bytes never ring a send doorbell, so there is nothing to pass on.
+        lock(&self.0.card).write_bar(offset, &bytes);
+    }
+
+    fn map_doorbell(
+        &self,
+        register: DoorbellRegister,
+        caching: Caching,
+    ) -> Result<Option<DoorbellWindow>, Error> {
+        if caching == Caching::WriteCombining && !self.0.write_combining {
+            return Ok(None);
+        }
+        let window = lock(&self.0.card).firmware.open_window(register, caching);
+        window.map(Some).map_err(failed("map a doorbell"))
+    }
+
+    fn map_dma(&self, region: Arc<Region>) -> Result<u64, Error> {
+        let (len, align) = (region.len() as u64, region.page_size().bytes() as u64);
+        let mut addresses = lock(&self.0.addresses);
+        let exhausted = Error::IovaExhausted { len: region.len() };
+        let iova = addresses.free.allocate(len, align).ok_or(exhausted)?;
+        addresses.mapped.insert(iova, len);
+        // SAFETY: a region is writable for as long as it lives, and both addresses start a page.
+        let mapping = unsafe { Mapping::new(iova, len, true, region.as_ptr(), region) };
+        self.0.backplane.iommu.map(mapping);
+        Ok(iova)
+    }
+
+    fn unmap_dma(&self, iova: u64) -> Result<(), Error> {
+        let mut addresses = lock(&self.0.addresses);
+        let len = addresses.mapped.remove(&iova).ok_or(Error::UnknownMapping { iova })?;
+        lock(&self.0.card).firmware.unmap(iova, len);
+        addresses.free.free(iova, len);
+        Ok(())
+    }
+
+    /// As under VFIO, the command register is put back afterwards.
+    fn reset(&self) -> Result<(), Error> {
+        let mut card = lock(&self.0.card);
+        if !card.is_on_bus() {
+            return Err(Error::NotResponding);
+        }
+        let mut command = [0; 2];
+        card.read_config(COMMAND.into(), &mut command);
+        card.reset();
+        card.write_config(COMMAND.into(), &command);
+        Ok(())
+    }
+
+    fn step(&self) {
+        if let Ok(mut card) = self.0.card.try_lock() {
+            card.firmware.step();
+        }
+    }
+
+    fn adopt(&self, page: usize) -> Result<Option<Box<dyn Share>>, Error> {
+        let engine = lock(&self.0.card).firmware.adopt(page);
+        Ok(Some(engine.map_err(failed("take charge of a doorbell page"))?))
+    }
+}
+
+fn failed(action: &'static str) -> impl FnOnce(io::Error) -> Error {
+    move |source| Error::Device { action, source }
+}

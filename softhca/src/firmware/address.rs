@@ -1,0 +1,173 @@
+//! The function's addresses: its MACs, and its table of GIDs.
+
+use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
+
+use mlx5::capability::{cmd_hca_cap as hca, roce_cap};
+use mlx5::command::status;
+use mlx5::port::{
+    delete_l2_table_entry_in, l3_type, mac_address_layout, roce_addr_layout as layout,
+    roce_version, set_l2_table_entry_in, set_roce_address_in,
+};
+
+use super::Firmware;
+use super::command::{Outcome, Reply, Request};
+use super::port::PORT;
+use super::refusal::{Fields, Refusal, only, require, valid};
+
+pub(super) type Mac = [u8; 6];
+
+const MULTICAST: u8 = 1;
+const LOCALLY_ADMINISTERED: u8 = 2;
+
+const ENTRY: Fields = &[
+    &layout::SOURCE_L3_ADDRESS,
+    &layout::VLAN_VALID,
+    &layout::VLAN_ID,
+    &layout::SOURCE_MAC_47_32,
+    &layout::SOURCE_MAC_31_0,
+    &layout::ROCE_L3_TYPE,
+    &layout::ROCE_VERSION,
+];
+
+#[derive(Default)]
+pub(super) struct Addresses {
+    /// The unicast MACs that the virtual port takes, beside its permanent one.
+    pub vport_list: Vec<Mac>,
+    l2_table: BTreeMap<u32, Mac>,
+    gids: BTreeMap<u32, Gid>,
+}
+
+pub(super) struct Gid {
+    pub address: Ipv6Addr,
+    pub mac: Mac,
+    /// Whether a peer can make sense of packets that are built from it.
+    usable: bool,
+}
+
+impl Addresses {
+    pub fn gid(&self, index: u32) -> Option<&Gid> {
+        self.gids.get(&index)
+    }
+
+    /// The usable GIDs, by index.
+    pub fn gids(&self) -> Vec<Option<[u8; 16]>> {
+        let len = self.gids.last_key_value().map_or(0, |(index, _)| index + 1);
+        (0..len)
+            .map(|index| self.gid(index).filter(|gid| gid.usable).map(|gid| gid.address.octets()))
+            .collect()
+    }
+
+    pub fn has_ipv6(&self) -> bool {
+        self.gids.values().any(|gid| !is_ipv4(gid.address))
+    }
+}
+
+impl Firmware {
+    /// Whether frames for `mac` reach this function. A virtual function's entries in the L2 table
+    /// are made for it.
+    pub(super) fn receives(&self, mac: Mac) -> bool {
+        let switched = self.options.virtual_function
+            || self.addresses.l2_table.values().any(|entry| *entry == mac);
+        mac == self.mac || switched && self.addresses.vport_list.contains(&mac)
+    }
+
+    pub(super) fn set_roce_address(&mut self, request: &Request) -> Outcome {
+        let index = set_roce_address_in::ROCE_ADDRESS_INDEX.get(request.input);
+        let entry = set_roce_address_in::ROCE_ADDRESS.of(request.input);
+        only(ENTRY, entry, "the GID entry")?;
+        // Linux names the port only to a function that has several.
+        valid(set_roce_address_in::VHCA_PORT_NUM.get(request.input) <= PORT, "the port is not 1")?;
+        valid(
+            index < self.capabilities.roce(roce_cap::ROCE_ADDRESS_TABLE_SIZE),
+            "the GID table is not that long",
+        )?;
+        let address = Ipv6Addr::from(layout::SOURCE_L3_ADDRESS.get::<16>(entry));
+        if address.is_unspecified() {
+            self.addresses.gids.remove(&index);
+        } else {
+            let gid = self.read_gid(address, entry)?;
+            self.addresses.gids.insert(index, gid);
+        }
+        self.publish_settings();
+        Ok(Reply::DONE)
+    }
+
+    fn read_gid(&self, address: Ipv6Addr, entry: &[u8]) -> Result<Gid, Refusal> {
+        valid(
+            layout::ROCE_VERSION.get(entry) == roce_version::V2,
+            "that RoCE version is not offered",
+        )?;
+        let family = layout::ROCE_L3_TYPE.get(entry);
+        valid(matches!(family, l3_type::IPV4 | l3_type::IPV6), "there is no such L3 type")?;
+        let mac = mac_at(entry, layout::SOURCE_MAC_47_32.offset);
+        let flaw = if (family == l3_type::IPV4) != is_ipv4(address) {
+            Some("a GID's L3 type is not that of its address")
+        } else {
+            (!is_unicast(mac)).then_some("a GID has no source MAC")
+        };
+        if let Some(rule) = flaw {
+            self.report(rule, address.to_string());
+        }
+        Ok(Gid { address, mac, usable: flaw.is_none() })
+    }
+
+    pub(super) fn set_l2_entry(&mut self, request: &Request) -> Outcome {
+        let index = set_l2_table_entry_in::TABLE_INDEX.get(request.input);
+        self.check_l2_access(index)?;
+        let mac = mac_at(request.input, set_l2_table_entry_in::MAC_ADDRESS.offset);
+        valid(is_unicast(mac), "the MAC is not a unicast address")?;
+        self.addresses.l2_table.insert(index, mac);
+        Ok(Reply::DONE)
+    }
+
+    pub(super) fn delete_l2_entry(&mut self, request: &Request) -> Outcome {
+        let index = delete_l2_table_entry_in::TABLE_INDEX.get(request.input);
+        self.check_l2_access(index)?;
+        self.addresses.l2_table.remove(&index);
+        Ok(Reply::DONE)
+    }
+
+    fn check_l2_access(&self, index: u32) -> Result<(), Refusal> {
+        require(
+            !self.options.virtual_function,
+            status::BAD_OP_ERR,
+            "a virtual function has no L2 table",
+        )?;
+        valid(
+            index < self.capabilities.limit(hca::LOG_MAX_L2_TABLE),
+            "the L2 table is not that long",
+        )
+    }
+}
+
+pub(super) fn random_mac() -> Mac {
+    // Not from fastrand: an application may have seeded it, and a forked child shares its state.
+    let bits = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id());
+    let [first, a, b, c, d, e, ..] = bits.to_le_bytes();
+    [first & !MULTICAST | LOCALLY_ADMINISTERED, a, b, c, d, e]
+}
+
+pub(super) fn is_ipv4(address: Ipv6Addr) -> bool {
+    address.to_ipv4_mapped().is_some()
+}
+
+pub(super) fn is_unicast(mac: Mac) -> bool {
+    mac != Mac::default() && mac[0] & MULTICAST == 0
+}
+
+/// A MAC ends the two words that start at `offset`.
+fn mac_span(offset: usize) -> mlx5::Span {
+    mlx5::Span {
+        offset: offset + mac_address_layout::LEN - size_of::<Mac>(),
+        len: size_of::<Mac>(),
+    }
+}
+
+pub(super) fn mac_at(bytes: &[u8], offset: usize) -> Mac {
+    mac_span(offset).get(bytes)
+}
+
+pub(super) fn put_mac(bytes: &mut [u8], offset: usize, mac: Mac) {
+    mac_span(offset).of_mut(bytes).copy_from_slice(&mac);
+}

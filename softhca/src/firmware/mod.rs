@@ -1,0 +1,166 @@
+//! Firmware: the commands, and the objects that they make.
+//!
+//! Firmware owns everything but the state of running queues, which the engines own. It never
+//! blocks: a command that has to wait, for pages or for an engine, stays pending while others pass
+//! it. The work of a step follows the pending commands and events, never the number of objects.
+
+mod address;
+mod capability;
+mod command;
+mod counter;
+mod cq;
+mod event;
+mod lifecycle;
+mod mailbox;
+mod mkey;
+mod object;
+mod pages;
+mod port;
+mod qp;
+mod queue;
+mod refusal;
+mod ring;
+mod segment;
+mod table;
+mod transition;
+mod uar;
+
+use std::sync::Arc;
+
+use self::address::Addresses;
+use self::capability::Capabilities;
+use self::lifecycle::{Lifecycle, Phase};
+pub use self::object::Allocations;
+use self::object::Objects;
+use self::pages::Pages;
+use self::port::Port;
+use self::queue::Queue;
+use self::segment::Segment;
+use self::uar::Shards;
+use crate::Options;
+use crate::backplane::{Backplane, Settings};
+
+pub(crate) const BAR_LEN: usize = 32 << 20;
+/// Both halves together.
+pub(crate) const BLUEFLAME_REGISTER_LEN: usize = 2 * mlx5::register::uar::DOORBELL_HALF_SIZE;
+/// The MSI-X vectors.
+pub(crate) const VECTORS: u32 = 16;
+
+pub(crate) struct Firmware {
+    // These outlast a reset.
+    options: Options,
+    backplane: Arc<Backplane>,
+    mac: [u8; 6],
+    bus_master: bool,
+    cable_plugged: bool,
+    shards: Shards,
+    last_refusal: Option<String>,
+    abandoned_objects: usize,
+    abandoned_pages: usize,
+
+    // These do not.
+    segment: Segment,
+    queue: Queue,
+    lifecycle: Lifecycle,
+    pages: Pages,
+    capabilities: Capabilities,
+    port: Port,
+    addresses: Addresses,
+    objects: Objects,
+}
+
+impl Firmware {
+    pub fn new(options: Options, backplane: Arc<Backplane>) -> Self {
+        Self {
+            backplane,
+            mac: address::random_mac(),
+            bus_master: false,
+            cable_plugged: true,
+            shards: Shards::default(),
+            last_refusal: None,
+            abandoned_objects: 0,
+            abandoned_pages: 0,
+            segment: Segment::new(&options),
+            queue: Queue::default(),
+            lifecycle: Lifecycle::default(),
+            pages: Pages::new(&options),
+            capabilities: Capabilities::new(&options),
+            port: Port::new(&options),
+            addresses: Addresses::default(),
+            objects: Objects::default(),
+            options,
+        }
+    }
+
+    pub fn reset(&mut self) {
+        self.release_everything();
+        self.abandoned_pages += self.pages.owned();
+        self.segment = Segment::new(&self.options);
+        self.queue = Queue::default();
+        self.lifecycle = Lifecycle::default();
+        self.pages = Pages::new(&self.options);
+        self.capabilities = Capabilities::new(&self.options);
+        self.publish_settings();
+    }
+
+    /// Does the waiting work, and answers whether any is left that needs no prompting.
+    pub fn step(&mut self) -> bool {
+        if !self.is_running() {
+            return false;
+        }
+        let training = self.advance_link();
+        let more_events = self.forward_events();
+        let pending = self.advance_commands();
+        self.request_pages();
+        training || more_events || pending
+    }
+
+    pub fn set_bus_master(&mut self, on: bool) {
+        if std::mem::replace(&mut self.bus_master, on) != on {
+            self.publish_settings();
+            self.check_pages();
+        }
+    }
+
+    /// Ends the mappings that start within `len` bytes of `iova`, needed or not.
+    pub fn unmap(&mut self, iova: u64, len: u64) {
+        for mapping in self.backplane.unmap(iova, len) {
+            let range = mapping.iova..mapping.iova.saturating_add(mapping.len);
+            if self.is_running()
+                && let Some(address) = self.objects.queue_memory_in(range.clone())
+            {
+                self.report(
+                    "a queue's memory was unmapped before it was destroyed",
+                    format!("{address:#x}"),
+                );
+            }
+            self.pages.lose(range);
+        }
+        self.check_pages();
+    }
+
+    pub fn last_refusal(&self) -> Option<String> {
+        self.last_refusal.clone()
+    }
+
+    /// Whether the device may touch host memory.
+    fn is_running(&self) -> bool {
+        self.bus_master && self.segment.is_alive()
+    }
+
+    /// Tells the engines of any change to what they go by.
+    fn publish_settings(&self) {
+        let port_up = self.lifecycle.phase == Phase::Initialized && self.port.passes_roce();
+        let settings = Settings {
+            running: self.is_running(),
+            port_up,
+            path_mtu: self.port.path_mtu(self.addresses.has_ipv6()),
+            gids: self.addresses.gids(),
+        };
+        self.backplane.change_settings(|current| *current = settings);
+    }
+
+    fn report(&self, rule: &'static str, detail: String) {
+        self.backplane.report(rule, detail);
+    }
+}

@@ -1,0 +1,167 @@
+//! The command queue: the commands that have been rung, each until its entry is handed back.
+
+use std::mem;
+use std::time::Instant;
+
+use mlx5::command::{cmd_in, interface, opcode, status};
+use mlx5::firmware::{cmd_inter_comp_event, more_event_type};
+
+use super::Firmware;
+use super::command::{Reply, Sequel};
+use super::lifecycle::Phase;
+use super::mailbox::Envelope;
+use super::refusal::Refusal;
+use crate::CommandOrder;
+use crate::engine::order::{Answer, Ticket};
+
+#[derive(Default)]
+pub(super) struct Queue {
+    /// The slots whose doorbell has been rung, and which are yet to be fetched.
+    rung: u32,
+    /// The slots that firmware has fetched and not handed back.
+    held: u32,
+    hang_next: bool,
+    /// In the order in which they run.
+    pending: Vec<Pending>,
+}
+
+struct Pending {
+    slot: u32,
+    envelope: Envelope,
+    input: Vec<u8>,
+    fetched: Instant,
+    wait: Wait,
+}
+
+/// What a command is waiting for.
+enum Wait {
+    Turn,
+    /// It fails if the count of the driver's denials moves on from this.
+    Pages {
+        denials: u64,
+    },
+    Engines {
+        tickets: Vec<Ticket>,
+        answers: Vec<Answer>,
+        sequel: Sequel,
+    },
+}
+
+impl Queue {
+    pub fn ring(&mut self, slots: u32) {
+        self.rung |= slots;
+    }
+
+    pub fn is_stalled_for_pages(&self) -> bool {
+        self.pending.iter().any(|command| matches!(command.wait, Wait::Pages { .. }))
+    }
+}
+
+impl Firmware {
+    pub fn hang_next_command(&mut self) {
+        self.queue.hang_next = true;
+    }
+
+    /// Gives every command a turn, and answers whether any is still pending.
+    pub(super) fn advance_commands(&mut self) -> bool {
+        let rung = mem::take(&mut self.queue.rung);
+        if rung != 0 {
+            for slot in (0..interface::MAX_COMMANDS).filter(|slot| rung & 1 << slot != 0) {
+                self.fetch(slot);
+            }
+        }
+        for mut command in mem::take(&mut self.queue.pending) {
+            let due = self.is_running() && command.fetched.elapsed() >= self.options.command_delay;
+            match due.then(|| self.advance(&mut command)).flatten() {
+                Some(result) => {
+                    let output =
+                        result.unwrap_or_else(|refusal| self.refuse(&command.input, refusal));
+                    self.finish(command.slot, command.envelope, Ok(output));
+                }
+                None => self.queue.pending.push(command),
+            }
+        }
+        !self.queue.pending.is_empty()
+    }
+
+    fn fetch(&mut self, slot: u32) {
+        let detail = || format!("slot {slot}");
+        if self.queue.held & 1 << slot != 0 {
+            return self.report("a command slot was reused before it was handed back", detail());
+        }
+        let iommu = &self.backplane.iommu;
+        let mut envelope = match Envelope::fetch(iommu, self.segment.entry_address(slot)) {
+            Ok(envelope) if envelope.is_firmwares() => envelope,
+            Ok(_) => return self.report("a command was rung without its owner bit", detail()),
+            Err(fault) => return self.report("the command queue is not mapped", fault.to_string()),
+        };
+        self.queue.held |= 1 << slot;
+        if mem::take(&mut self.queue.hang_next) {
+            return;
+        }
+        match envelope.open(iommu, self.capabilities.checksum()) {
+            Ok(input) => {
+                let command =
+                    Pending { slot, envelope, input, fetched: Instant::now(), wait: Wait::Turn };
+                match self.options.command_order {
+                    CommandOrder::OldestFirst => self.queue.pending.push(command),
+                    CommandOrder::NewestFirst => self.queue.pending.insert(0, command),
+                }
+            }
+            Err(status) => self.finish(slot, envelope, Err(status)),
+        }
+    }
+
+    /// The command's result, once it has one.
+    fn advance(&mut self, command: &mut Pending) -> Option<Result<Vec<u8>, Refusal>> {
+        let denials = self.pages.denials();
+        let reply = match mem::replace(&mut command.wait, Wait::Turn) {
+            Wait::Pages { denials: before } if before != denials => {
+                Err(Refusal::new(status::NO_RES_ERR, "the driver had no pages to give"))
+            }
+            Wait::Turn | Wait::Pages { .. } => {
+                self.execute(&command.input, command.envelope.output_len())
+            }
+            Wait::Engines { .. } if self.lifecycle.phase != Phase::Initialized => {
+                Err(Refusal::new(status::BAD_SYS_STATE_ERR, "the function was torn down meanwhile"))
+            }
+            Wait::Engines { mut tickets, mut answers, sequel } => {
+                tickets
+                    .retain(|ticket| ticket.answer().map(|answer| answers.push(answer)).is_none());
+                if tickets.is_empty() {
+                    return Some(sequel(self, answers));
+                }
+                command.wait = Wait::Engines { tickets, answers, sequel };
+                return None;
+            }
+        };
+        command.wait = match reply {
+            Err(refusal) => return Some(Err(refusal)),
+            Ok(Reply::Now(output)) => return Some(Ok(output)),
+            Ok(Reply::Later) => Wait::Turn,
+            Ok(Reply::OutOfPages) => Wait::Pages { denials },
+            Ok(Reply::After(tickets, sequel)) => {
+                Wait::Engines { tickets, answers: Vec::new(), sequel }
+            }
+        };
+        None
+    }
+
+    fn refuse(&mut self, input: &[u8], refusal: Refusal) -> Vec<u8> {
+        let code = cmd_in::OPCODE.get(input);
+        let name = opcode::name(code).map_or_else(|| format!("{code:#x}"), String::from);
+        self.last_refusal = Some(format!("{name}: {}", refusal.reason));
+        refusal.output()
+    }
+
+    fn finish(&mut self, slot: u32, envelope: Envelope, result: Result<Vec<u8>, u32>) {
+        self.queue.held &= !(1 << slot);
+        match envelope.deliver(&self.backplane.iommu, self.capabilities.checksum(), result) {
+            Ok(()) => {
+                let vector = cmd_inter_comp_event::COMMAND_COMPLETION_VECTOR;
+                self.post_event(more_event_type::CMD, 0, &[(vector, 1 << slot)]);
+            }
+            Err(fault) => self.report("the command queue is not mapped", fault.to_string()),
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! Moving a queue pair between states.
+//!
+//! Each transition takes its mandatory fields, and those optional ones that its mask names. The
+//! context changes only once the engine has agreed to the move.
+
+use std::net::Ipv6Addr;
+
+use mlx5::Bits;
+use mlx5::capability::{cmd_hca_cap as hca, roce_cap};
+use mlx5::command::{cmd_in, opcode, status};
+use mlx5::firmware::{more_optional, mtu_code};
+use mlx5::qp::{ads, atomic_mode, modify_qp_in, optional, pm_state, qp_number_in, qpc};
+
+use super::Firmware;
+use super::address::{Mac, is_ipv4, is_unicast, mac_at};
+use super::command::{Outcome, Reply, Request};
+use super::port::{PORT, path_mtu_len};
+use super::qp::{Context, check_fields, engine_gone, shard_of};
+use super::refusal::{Refusal, valid};
+use crate::engine::order::{Answer, Connection, Order, Sending, Service, Transition};
+use crate::key::Rights;
+
+const RIGHTS: u32 = optional::RRE | optional::RWE | optional::RAE;
+
+/// Each optional field that can differ from one command to the next, with its bit and its name.
+const OPTIONAL: [(Bits, u32, &str); 5] = [
+    (qpc::RRE, optional::RRE, "rre"),
+    (qpc::RWE, optional::RWE, "rwe"),
+    (qpc::RAE, optional::RAE, "rae"),
+    (qpc::Q_KEY, optional::Q_KEY, "q_key"),
+    (qpc::MIN_RNR_NAK, optional::RNR_TIMEOUT, "min_rnr_nak"),
+];
+
+/// A transition while it is checked.
+struct Change<'a> {
+    service: Service,
+    /// The context in the command.
+    given: &'a [u8],
+    /// The QP's context, as it will be afterwards.
+    next: Context,
+}
+
+impl Change<'_> {
+    /// Makes a field part of the QP's context.
+    fn take(&mut self, field: Bits) -> u32 {
+        let value = field.get(self.given);
+        field.set(&mut self.next, value);
+        value
+    }
+
+    fn path(&self) -> &[u8] {
+        qpc::PRIMARY_ADDRESS_PATH.of(self.given)
+    }
+
+    fn rights(&self) -> Rights {
+        Rights::REMOTE_READ.when(qpc::RRE.is_set(&self.next))
+            | Rights::REMOTE_WRITE.when(qpc::RWE.is_set(&self.next))
+            | Rights::REMOTE_ATOMIC.when(qpc::RAE.is_set(&self.next))
+    }
+
+    fn take_atomic_mode(&mut self) -> Result<(), Refusal> {
+        if qpc::RAE.is_set(self.given) {
+            let offered = atomic_mode::IB_SPEC..=atomic_mode::UP_TO_8B;
+            valid(
+                offered.contains(&self.take(qpc::ATOMIC_MODE)),
+                "atomics are enabled without a mode",
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Firmware {
+    pub(super) fn modify_qp(&mut self, request: &Request) -> Outcome {
+        let number = qp_number_in::QPN.get(request.input);
+        let qp = self.qp(number)?;
+        if qp.busy {
+            return Ok(Reply::Later);
+        }
+        let (transition, next) = match cmd_in::OPCODE.get(request.input) {
+            opcode::TO_ERR_QP => (Transition::Error, qp.context),
+            opcode::TO_RST_QP => (Transition::Reset, qp.created),
+            code => {
+                let given = modify_qp_in::QPC.of(request.input);
+                let mut change = Change { service: qp.service, given, next: qp.context };
+                let mask = modify_qp_in::OPT_PARAM_MASK.get(request.input);
+                (self.read_transition(code, mask, &mut change)?, change.next)
+            }
+        };
+        let stops = matches!(transition, Transition::Error | Transition::Reset);
+        self.order_for_qp(
+            number,
+            Order::ModifyQp { number, transition },
+            move |firmware, answer| match answer {
+                Answer::WrongState => {
+                    Err(Refusal::new(status::BAD_QP_STATE_ERR, "the QP is in another state"))
+                }
+                Answer::Gone if !stops => Err(engine_gone()),
+                _ => firmware.replace_context(number, next).map(|()| Vec::new()),
+            },
+        )
+    }
+
+    fn replace_context(&mut self, number: u32, next: Context) -> Result<(), Refusal> {
+        let before = qpc::COUNTER_SET_ID.get(&self.qp(number)?.context);
+        let sets = &mut self.objects.counter_sets;
+        sets.update(qpc::COUNTER_SET_ID.get(&next), |set| {
+            set.users += 1;
+            set.shards.insert(shard_of(number));
+        });
+        sets.update(before, |set| set.users = set.users.saturating_sub(1));
+        self.update_qp(number, |qp| qp.context = next);
+        Ok(())
+    }
+
+    fn read_transition(
+        &self,
+        code: u32,
+        mask: u32,
+        change: &mut Change,
+    ) -> Result<Transition, Refusal> {
+        check_fields(change.given)?;
+        valid(
+            mask & !optional_bits(code, change.service) == 0,
+            "the mask has a bit that is not optional here",
+        )?;
+        valid(ads::PKEY_INDEX.get(change.path()) == 0, "RoCE has only P_Key index 0")?;
+        let needs_port = code == opcode::RST2INIT_QP
+            || code == opcode::INIT2RTR_QP && change.service == Service::Rc;
+        let port = ads::VHCA_PORT_NUM.get(change.path());
+        valid(port == PORT || port == 0 && !needs_port, "the port is not 1")?;
+        let migrated = qpc::PM_STATE.get(change.given) == pm_state::MIGRATED;
+        valid(migrated || mask & more_optional::PM_STATE == 0, "pm_state is not 3")?;
+
+        if code == opcode::RST2INIT_QP {
+            return self.init(change);
+        }
+        if code == opcode::INIT2RTR_QP {
+            let connection = self.connect(change)?;
+            self.take_optional(mask, change)?;
+            return Ok(Transition::ReadyToReceive { rights: change.rights(), connection });
+        }
+        let rights = change.rights();
+        let timer = qpc::MIN_RNR_NAK.get(&change.next);
+        self.take_optional(mask, change)?;
+        let unchanged = rights == change.rights() && timer == qpc::MIN_RNR_NAK.get(&change.next);
+        valid(unchanged, "changing rights or the RNR timer after INIT2RTR is not implemented")?;
+        match code {
+            opcode::RTR2RTS_QP => self.start_sending(change).map(Transition::ReadyToSend),
+            _ => Ok(Transition::ResumeSending),
+        }
+    }
+
+    fn take_optional(&self, mask: u32, change: &mut Change) -> Result<(), Refusal> {
+        let same_key = mask & optional::Q_KEY == 0
+            || qpc::Q_KEY.get(change.given) == qpc::Q_KEY.get(&change.next);
+        valid(same_key, "changing the Q_Key after RST2INIT is not implemented")?;
+        for (field, bit, name) in OPTIONAL {
+            if mask & bit != 0 {
+                change.take(field);
+            } else if field.is_set(change.given)
+                && field.get(change.given) != field.get(&change.next)
+            {
+                self.report("a QP field was set without its bit in the optional mask", name.into());
+            }
+        }
+        if mask & optional::RAE != 0 { change.take_atomic_mode() } else { Ok(()) }
+    }
+
+    fn init(&self, change: &mut Change) -> Result<Transition, Refusal> {
+        let counter_set = change.take(qpc::COUNTER_SET_ID);
+        if counter_set != 0 {
+            self.objects.counter_sets.get(counter_set)?;
+        }
+        for right in [qpc::RRE, qpc::RWE, qpc::RAE] {
+            change.take(right);
+        }
+        change.take_atomic_mode()?;
+        ads::VHCA_PORT_NUM.set(qpc::PRIMARY_ADDRESS_PATH.of_mut(&mut change.next), PORT);
+        Ok(Transition::Init {
+            rights: change.rights(),
+            q_key: change.take(qpc::Q_KEY),
+            counter_set: counter_set as u8,
+        })
+    }
+
+    fn connect(&self, change: &mut Change) -> Result<Option<Connection>, Refusal> {
+        let (mtu, log_message_len) = (change.take(qpc::MTU), change.take(qpc::LOG_MSG_MAX));
+        valid(
+            (mtu_code::BYTES_256..=mtu_code::BYTES_4096).contains(&mtu),
+            "there is no such path MTU",
+        )?;
+        valid(
+            log_message_len <= self.capabilities.general(hca::LOG_MAX_MSG),
+            "log_msg_max is too large",
+        )?;
+        if !self.port.roce_enabled {
+            self.report("a QP was made ready while RoCE is not enabled", "roce_en is 0".into());
+        }
+        if change.service == Service::Ud {
+            return Ok(None);
+        }
+        // The names of the two depth capabilities look swapped. This is how Linux reads them.
+        let log_depth = change.take(qpc::LOG_RRA_MAX);
+        valid(
+            log_depth <= self.capabilities.general(hca::LOG_MAX_RA_REQ_QP),
+            "log_rra_max is too large",
+        )?;
+        let remote_mac = self.check_path(change.path(), path_mtu_len(mtu))?;
+        let path = qpc::PRIMARY_ADDRESS_PATH;
+        path.of_mut(&mut change.next).copy_from_slice(path.of(change.given));
+        Ok(Some(Connection {
+            remote_mac,
+            remote_qp: change.take(qpc::REMOTE_QPN),
+            mtu: path_mtu_len(mtu),
+            max_message_len: 1 << log_message_len,
+            first_psn: change.take(qpc::NEXT_RCV_PSN),
+            rnr_timer_code: change.take(qpc::MIN_RNR_NAK) as u8,
+            responder_depth: 1 << log_depth,
+        }))
+    }
+
+    /// The MAC that the path's packets reach. If a network would drop them, that is nobody's.
+    fn check_path(&self, path: &[u8], mtu: u32) -> Result<Mac, Refusal> {
+        let source = self.addresses.gid(ads::SRC_ADDR_INDEX.get(path));
+        let source = source.ok_or_else(|| Refusal::bad_parameter("the source GID is not set"))?;
+        let least_port = self.capabilities.roce(roce_cap::R_ROCE_MIN_SRC_UDP_PORT);
+        valid(ads::UDP_SPORT.get(path) >= least_port, "the UDP source port is too low")?;
+        let remote = Ipv6Addr::from(ads::RGID_RIP.get::<16>(path));
+        let remote_mac = mac_at(path, ads::RMAC_47_32.offset);
+
+        let max_mtu = self.port.path_mtu(!is_ipv4(source.address));
+        if mtu > max_mtu {
+            self.report(
+                "a path MTU does not fit the port and the vport",
+                format!("{mtu}, where {max_mtu} fits"),
+            );
+        }
+        let flaws = [
+            (!ads::HOP_LIMIT.is_set(path), "a path's hop limit is 0"),
+            (!is_unicast(remote_mac), "a path has no remote MAC"),
+            (remote.is_unspecified(), "a path has no remote GID"),
+            (is_ipv4(remote) != is_ipv4(source.address), "a path's GIDs are of different families"),
+            (
+                !self.receives(source.mac),
+                "a path's source MAC is not one that the function receives",
+            ),
+        ];
+        let Some((_, rule)) = flaws.into_iter().find(|flaw| flaw.0) else { return Ok(remote_mac) };
+        self.report(rule, format!("from {} to {remote}", source.address));
+        Ok(Mac::default())
+    }
+
+    fn start_sending(&self, change: &mut Change) -> Result<Sending, Refusal> {
+        let log_depth = change.take(qpc::LOG_SRA_MAX);
+        valid(
+            log_depth <= self.capabilities.general(hca::LOG_MAX_RA_RES_QP),
+            "log_sra_max is too large",
+        )?;
+        change.take(qpc::LOG_ACK_REQ_FREQ);
+        let ack_timeout = ads::ACK_TIMEOUT.get(change.path());
+        ads::ACK_TIMEOUT.set(qpc::PRIMARY_ADDRESS_PATH.of_mut(&mut change.next), ack_timeout);
+        Ok(Sending {
+            first_psn: change.take(qpc::NEXT_SEND_PSN),
+            retry_count: change.take(qpc::RETRY_COUNT) as u8,
+            rnr_retry: change.take(qpc::RNR_RETRY) as u8,
+            ack_timeout_code: ack_timeout as u8,
+            initiator_depth: 1 << log_depth,
+        })
+    }
+}
+
+/// The mask bits that Linux may send, less those for alternate paths and bonding.
+fn optional_bits(code: u32, service: Service) -> u32 {
+    match (code, service) {
+        (opcode::INIT2RTR_QP, Service::Rc) => RIGHTS | optional::PKEY_INDEX,
+        (opcode::INIT2RTR_QP, Service::Ud) => optional::Q_KEY | optional::PKEY_INDEX,
+        (opcode::RTR2RTS_QP, Service::Rc) => {
+            RIGHTS | optional::RNR_TIMEOUT | more_optional::PM_STATE
+        }
+        (opcode::SQERR2RTS_QP, Service::Rc) => RIGHTS | optional::RNR_TIMEOUT,
+        (opcode::RTR2RTS_QP | opcode::SQERR2RTS_QP, Service::Ud) => optional::Q_KEY,
+        _ => 0,
+    }
+}

@@ -1,0 +1,126 @@
+//! The ways in which one card differs from another.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use crate::EngineOptions;
+
+/// A card's personality. The default is a quick ConnectX-5 physical function.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The generation.
+    pub model: Model,
+    /// Whether it is a virtual function. One gets its pages and its link from its physical
+    /// function, and may change neither the port nor the L2 table.
+    pub virtual_function: bool,
+    /// How long firmware is initializing after a reset.
+    pub start_delay: Duration,
+    /// How long each command takes at the least.
+    pub command_delay: Duration,
+    /// The order in which waiting commands run.
+    pub command_order: CommandOrder,
+    /// How long the link takes to come up.
+    pub link_delay: Duration,
+    /// The port's frame size after a reset: the IP MTU plus 22 bytes.
+    pub port_mtu: u16,
+    /// The host memory that firmware asks for.
+    pub pages: PageBudget,
+    /// Whether UARs can stay 4 KiB long on a host with larger pages.
+    pub uar_4k: bool,
+    /// Whether a doorbell can be mapped for write-combining. Plain VFIO offers no such mapping.
+    pub write_combining: bool,
+    /// The I/O addresses from which mappings are made in process.
+    pub iova_ranges: Vec<RangeInclusive<u64>>,
+    /// How the queues are run.
+    pub engine: EngineOptions,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            model: Model::default(),
+            virtual_function: false,
+            start_delay: Duration::from_micros(200),
+            command_delay: Duration::ZERO,
+            command_order: CommandOrder::default(),
+            link_delay: Duration::from_micros(200),
+            port_mtu: 1522,
+            pages: PageBudget::default(),
+            uar_4k: true,
+            write_combining: false,
+            // A 48-bit IOMMU on x86-64, less the window for interrupts.
+            iova_ranges: vec![0..=0xfedf_ffff, 0xfef0_0000..=(1 << 48) - 1],
+            engine: EngineOptions::default(),
+        }
+    }
+}
+
+/// A generation of card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Model {
+    /// ConnectX-5.
+    #[default]
+    ConnectX5,
+    /// ConnectX-6.
+    ConnectX6,
+    /// ConnectX-6 Dx, whose driver may turn RoCE off among its capabilities.
+    ConnectX6Dx,
+    /// ConnectX-7, likewise, and set up to refuse free-running timestamps.
+    ConnectX7,
+}
+
+/// The order in which waiting commands run. In either, one that has to wait is overtaken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CommandOrder {
+    /// As their doorbells were rung.
+    #[default]
+    OldestFirst,
+    /// The other way round.
+    NewestFirst,
+}
+
+/// How many 4 KiB pages firmware asks for. The objects that take room are keys, CQs and QPs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageBudget {
+    /// Before capabilities can be set.
+    pub boot: u32,
+    /// Before INIT_HCA.
+    pub init: u32,
+    /// The objects for which those have room.
+    pub first_objects: u32,
+    /// By event, whenever the next object has no room. With 0, firmware never asks.
+    pub grant: u32,
+    /// The objects for which each such grant has room.
+    pub objects_per_grant: u32,
+    /// Whether firmware asks, with a negative count, to give back what it no longer needs.
+    pub returns_surplus: bool,
+    /// The most that one command gives back.
+    pub max_returned: u32,
+}
+
+impl PageBudget {
+    /// The 30 MiB that a ConnectX-4 Lx is reported to take.
+    pub const CARD: Self = Self {
+        boot: 6,
+        init: 4465,
+        first_objects: 0,
+        grant: 3332,
+        objects_per_grant: 16384,
+        returns_surplus: true,
+        max_returned: 500,
+    };
+}
+
+impl Default for PageBudget {
+    fn default() -> Self {
+        Self {
+            boot: 6,
+            init: 70,
+            first_objects: 32,
+            grant: 16,
+            objects_per_grant: 128,
+            returns_surplus: false,
+            max_returned: 64,
+        }
+    }
+}

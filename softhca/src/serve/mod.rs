@@ -1,0 +1,139 @@
+//! The card as a vfio-user server, for QEMU's `vfio-user-pci` device.
+//!
+//! One thread reads the socket and turns each message into a job. The caller's thread owns the
+//! card and its one engine, takes the jobs in order between steps, and sleeps when idle.
+//!
+//! The client is trusted, which is why only the socket's owner can connect.
+
+mod backend;
+mod memory;
+mod socket;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use self::backend::Backend;
+use self::socket::SocketFile;
+use crate::backplane::Backplane;
+use crate::card::Card;
+use crate::engine::{Activity, Engine};
+use crate::{Options, Violation};
+
+/// How soon the device looks again for packets and timers.
+const NAP: Duration = Duration::from_micros(100);
+/// Beyond this many waiting jobs, the socket is not read.
+const MAX_JOBS: usize = 1024;
+
+/// Why a card could not be served.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ServeError {
+    /// Another server is listening at the path.
+    #[error("a server is already listening at {0}; stop it, or choose another path")]
+    InUse(PathBuf),
+
+    /// The path names something that must not be replaced.
+    #[error("{0} exists and is not a socket; remove it, or choose another path")]
+    NotASocket(PathBuf),
+
+    /// The socket could not be made.
+    #[error(
+        "cannot listen at {path}: {source}; choose a short path in a directory that you can write to"
+    )]
+    Listen {
+        /// The path given.
+        path: PathBuf,
+        /// Why it failed.
+        source: io::Error,
+    },
+
+    /// The engine, or the thread that reads the socket, could not be started.
+    #[error("cannot start the device: {0}")]
+    Start(#[source] io::Error),
+
+    /// The client broke off, or broke the protocol.
+    #[error("the vfio-user session failed: {0}; the client should be QEMU's vfio-user-pci")]
+    Session(String),
+}
+
+/// A card that waits at a socket for one client. The socket file goes when the server does.
+pub struct Server {
+    protocol: vfio_user::Server,
+    options: Options,
+    _file: SocketFile,
+}
+
+impl Server {
+    /// Listens at `path`, in place of any socket that a dead server has left there.
+    pub fn bind(path: &Path, options: Options) -> Result<Self, ServeError> {
+        let (listener, file) = socket::listen(path)?;
+        let protocol = vfio_user::Server::from_owned_fd(
+            listener,
+            true,
+            backend::interrupts(),
+            backend::regions(),
+        );
+        Ok(Self { protocol, options, _file: file })
+    }
+
+    /// Waits for a client, and serves it until it leaves.
+    pub fn run(self, on_violation: impl FnMut(Violation)) -> Result<(), ServeError> {
+        let backplane = Arc::<Backplane>::default();
+        let mut card = Card::new(self.options, backplane.clone());
+        let engine = card.firmware.start_common_engine().map_err(ServeError::Start)?;
+        let (sender, jobs) = mpsc::sync_channel(MAX_JOBS);
+        thread::scope(|scope| {
+            let reader = thread::Builder::new()
+                .name("vfio-user".into())
+                .spawn_scoped(scope, || {
+                    self.protocol.run(&mut Backend::new(sender)).map_err(|error| error.to_string())
+                })
+                .map_err(ServeError::Start)?;
+            Device { card, engine, backplane }.run(jobs, on_violation);
+            // The vfio_user crate panics on some malformed messages.
+            let session = reader.join().unwrap_or_else(|_| Err("a message was malformed".into()));
+            session.map_err(ServeError::Session)
+        })
+    }
+}
+
+type Job = Box<dyn FnOnce(&mut Device) + Send>;
+
+struct Device {
+    card: Card,
+    engine: Box<dyn Engine>,
+    backplane: Arc<Backplane>,
+}
+
+impl Device {
+    fn run(mut self, jobs: Receiver<Job>, mut on_violation: impl FnMut(Violation)) {
+        loop {
+            let activity = self.turn();
+            self.backplane.take_violations().into_iter().for_each(&mut on_violation);
+            let job = match activity {
+                Activity::Busy => jobs.recv_timeout(Duration::ZERO),
+                Activity::Waiting => jobs.recv_timeout(NAP),
+                Activity::Idle => jobs.recv().map_err(RecvTimeoutError::from),
+            };
+            match job {
+                Ok(job) => job(&mut self),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    /// Firmware goes both first and last, so a command that needs the engine takes one turn.
+    fn turn(&mut self) -> Activity {
+        self.card.firmware.step();
+        let activity = self.engine.run();
+        match (activity, self.card.firmware.step()) {
+            (Activity::Idle, true) => Activity::Waiting,
+            (activity, _) => activity,
+        }
+    }
+}
