@@ -12,6 +12,7 @@
 //! # Ok::<(), hugepages::Error>(())
 //! ```
 
+mod copy;
 mod error;
 mod fork;
 mod host;
@@ -19,6 +20,7 @@ mod iova;
 mod page;
 mod region;
 
+pub use copy::copy;
 pub use error::Error;
 pub use fork::ForkGuard;
 pub use host::Host;

@@ -77,11 +77,16 @@ layout! {
 layout! {
     /// Local memory. With `marker::INLINE_SEG` in the count, the bytes themselves follow the count.
     data: 0x10 bytes, rdma_core("mlx5_wqe_data_seg") {
-        /// Zero means 2 GiB.
         BYTE_COUNT: bits(0x00, 31, 0),
         LKEY: bits(0x04, 31, 0),
         ADDR: quad(0x08),
     }
+}
+
+/// The length that a data segment's `BYTE_COUNT` stands for: zero means 2 GiB.
+#[inline(always)]
+pub const fn data_len(byte_count: u32) -> u32 {
+    if byte_count == 0 { 1 << 31 } else { byte_count }
 }
 
 layout! {

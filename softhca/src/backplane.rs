@@ -28,8 +28,13 @@ pub struct Violation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
     /// A QP entered the error state with no WQE to blame. The type is an `mlx5::event::event_type`.
-    QpFault { number: u32, event_type: u32 },
-    CqOverrun { number: u32 },
+    QpFault {
+        number: u32,
+        event_type: u32,
+    },
+    CqOverrun {
+        number: u32,
+    },
 }
 
 /// What firmware has set up for the whole function.

@@ -12,6 +12,7 @@ use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use mlx5::register::uar::ADAPTER_PAGE_SIZE;
+use mlx5::wqe::size::SEGMENT;
 
 /// An access to an address that is not mapped, or not mapped for writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -70,7 +71,8 @@ impl Iommu {
     /// Removes and returns the mappings that start within `len` bytes of `iova`.
     pub(crate) fn remove(&self, iova: u64, len: u64) -> Vec<Arc<Mapping>> {
         let mut mappings = self.mappings.write().unwrap_or_else(PoisonError::into_inner);
-        let starts: Vec<u64> = mappings.range(iova..iova.saturating_add(len)).map(|m| *m.0).collect();
+        let starts: Vec<u64> =
+            mappings.range(iova..iova.saturating_add(len)).map(|m| *m.0).collect();
         starts.iter().filter_map(|start| mappings.remove(start)).collect()
     }
 
@@ -156,6 +158,7 @@ impl Iommu {
 }
 
 /// A queue's memory, which need not be contiguous in the host.
+#[derive(Clone)]
 pub(crate) struct Pages {
     hosts: Box<[NonNull<u8>]>,
     _mappings: Vec<Arc<Mapping>>,
@@ -174,9 +177,19 @@ impl Pages {
         // SAFETY: each page was found to be mapped whole.
         unsafe { self.hosts[offset / ADAPTER_PAGE_SIZE].add(offset % ADAPTER_PAGE_SIZE) }
     }
+
+    /// A copy of the WQE segment that holds byte `offset`.
+    #[inline(always)]
+    pub fn segment(&self, offset: usize) -> [u8; SEGMENT] {
+        let words = self.at(offset & !(SEGMENT - 1)).cast::<u64>();
+        // SAFETY: a segment is aligned, and so never crosses a page.
+        let words = [0, 1].map(|word| unsafe { words.add(word).read_volatile() }.to_ne_bytes());
+        std::array::from_fn(|byte| words[byte / 8][byte % 8])
+    }
 }
 
 /// The two words through which a driver tells how far it has got with a queue.
+#[derive(Clone)]
 pub(crate) struct Record {
     words: NonNull<u32>,
     _mapping: Arc<Mapping>,

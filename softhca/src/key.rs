@@ -16,7 +16,8 @@ impl Rights {
     /// Every right that reads memory without changing it.
     pub const READING: Self = Self(Self::LOCAL_READ.0 | Self::REMOTE_READ.0);
     /// Every right that changes memory.
-    pub const WRITING: Self = Self(Self::LOCAL_WRITE.0 | Self::REMOTE_WRITE.0 | Self::REMOTE_ATOMIC.0);
+    pub const WRITING: Self =
+        Self(Self::LOCAL_WRITE.0 | Self::REMOTE_WRITE.0 | Self::REMOTE_ATOMIC.0);
 
     /// These rights if `granted`, otherwise none.
     pub fn when(self, granted: bool) -> Self {

@@ -51,7 +51,7 @@ impl Add<u32> for Psn {
 
     #[inline(always)]
     fn add(self, steps: u32) -> Self {
-        Self(self.0.wrapping_add(steps << 8))
+        Self(self.0.wrapping_add(Self::new(steps).0))
     }
 }
 

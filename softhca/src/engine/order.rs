@@ -17,15 +17,28 @@ pub(crate) const QP_INDEX_BITS: u32 = 16;
 
 pub(crate) enum Order {
     CreateCq(CqSpec),
-    DestroyCq { number: u32 },
+    DestroyCq {
+        number: u32,
+    },
     /// Both CQs must exist in the same engine.
     CreateQp(QpSpec),
-    ModifyQp { number: u32, transition: Transition },
-    QueryQp { number: u32 },
-    DestroyQp { number: u32 },
+    ModifyQp {
+        number: u32,
+        transition: Transition,
+    },
+    QueryQp {
+        number: u32,
+    },
+    DestroyQp {
+        number: u32,
+    },
     /// Totals since the last `ClearCounters`, of destroyed QPs too.
-    QueryCounters { set: u8 },
-    ClearCounters { set: u8 },
+    QueryCounters {
+        set: u8,
+    },
+    ClearCounters {
+        set: u8,
+    },
     /// Does nothing; its answer shows that earlier changes on the backplane have been seen.
     Fence,
     /// Forgets every queue and counter, as a function-level reset does.
@@ -80,9 +93,16 @@ pub(crate) struct QpSpec {
 }
 
 pub(crate) enum Transition {
-    Init { rights: Rights, q_key: u32, counter_set: u8 },
+    Init {
+        rights: Rights,
+        q_key: u32,
+        counter_set: u8,
+    },
     /// `rights` are those that hold from now on. An RC QP has a connection, and a UD QP none.
-    ReadyToReceive { rights: Rights, connection: Option<Connection> },
+    ReadyToReceive {
+        rights: Rights,
+        connection: Option<Connection>,
+    },
     ReadyToSend(Sending),
     /// From a UD QP's send-error state.
     ResumeSending,

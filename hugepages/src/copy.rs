@@ -1,0 +1,51 @@
+//! Copying to and from memory that a device shares.
+
+#![expect(unsafe_code, reason = "the memory is shared with a device")]
+
+use std::ptr::NonNull;
+
+/// Copies `len` bytes, without calling `memcpy` for the small sizes at which the call is the cost.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub unsafe fn copy(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
+    /// Covers one to two `T`s with a move at each end.
+    #[inline(always)]
+    unsafe fn ends<T>(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
+        for offset in [0, len - size_of::<T>()] {
+            // SAFETY: both moves lie within `len` bytes.
+            unsafe {
+                to.add(offset).cast().write_unaligned(from.add(offset).cast::<T>().read_unaligned())
+            }
+        }
+    }
+
+    // SAFETY: each arm stays within `len` bytes, which the caller vouches for.
+    unsafe {
+        match len {
+            8..=16 => ends::<u64>(from, to, len),
+            17..=32 => ends::<u128>(from, to, len),
+            _ => from.copy_to_nonoverlapping(to, len),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_small_length_is_copied_exactly() {
+        let from: Vec<u8> = (1..=80).collect();
+        for len in 0..=70 {
+            let mut to = [0u8; 80];
+            // SAFETY: both arrays are longer than `len + 1`.
+            unsafe {
+                copy(NonNull::from(&from[..]).cast(), NonNull::from(&mut to[1..]).cast(), len)
+            };
+            assert_eq!(to[1..=len], from[..len]);
+            assert!(to[0] == 0 && to[len + 1..].iter().all(|&byte| byte == 0));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The device's end of a completion queue.
+
+#![expect(unsafe_code, reason = "the ring is memory shared with the driver")]
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use mlx5::cqe::{cqe64, error, format, opcode, record};
+
+use super::order::CqSpec;
+use crate::iommu::{Pages, Record};
+use crate::link::Payload;
+use crate::transport::Fault;
+
+/// The most that an entry can carry in place of the posted buffer.
+pub(super) const SCATTER_LEN: usize = 32;
+/// Fills what an error CQE leaves undefined, so that a driver that reads it goes wrong at once.
+const JUNK: u32 = 0xdead_beef;
+
+/// An entry, from its flags on. Earlier words are left as they were.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cqe {
+    pub opcode: u8,
+    pub qp: u32,
+    pub user_index: u32,
+    pub wqe_counter: u16,
+    pub send_opcode: u8,
+    pub byte_count: u32,
+    pub immediate: u32,
+    pub solicited: bool,
+    /// The word that holds `cqe64::SOURCE_QPN`.
+    pub source: u32,
+    pub syndrome: u8,
+}
+
+impl Cqe {
+    pub fn failed(self, opcode: u8, fault: Fault) -> Self {
+        Self {
+            opcode,
+            syndrome: fault as u8,
+            byte_count: JUNK,
+            immediate: JUNK,
+            source: JUNK,
+            ..self
+        }
+    }
+}
+
+pub(super) struct CompletionQueue {
+    pub number: u32,
+    memory: Pages,
+    record: Record,
+    log_size: u32,
+    produced: u32,
+    /// How far the driver was last seen to have made room.
+    limit: u32,
+    ignore_overrun: bool,
+    pub overrun: bool,
+    pub overrun_reported: bool,
+}
+
+impl CompletionQueue {
+    pub fn new(spec: CqSpec) -> Self {
+        let CqSpec { number, log_size, ignore_overrun, memory, record } = spec;
+        Self {
+            number,
+            memory,
+            record,
+            log_size,
+            produced: 0,
+            limit: 0,
+            ignore_overrun,
+            overrun: false,
+            overrun_reported: false,
+        }
+    }
+
+    /// The first entry that a driver would take for a completion before any has been written.
+    pub fn first_unprepared(&self) -> Option<usize> {
+        (0..1 << self.log_size).find(|index| {
+            // SAFETY: an entry never crosses a page.
+            let entry = unsafe {
+                self.memory.at(index * cqe64::LEN).cast::<[u8; cqe64::LEN]>().read_volatile()
+            };
+            cqe64::OPCODE.get(&entry) != u32::from(opcode::INVALID) && !cqe64::OWNER.is_set(&entry)
+        })
+    }
+
+    /// Writes an entry, with `scattered` in it if given. False if the queue has overrun.
+    #[inline(always)]
+    pub fn push(&mut self, cqe: Cqe, scattered: Option<Payload>) -> bool {
+        if self.produced == self.limit && !self.look_for_room() {
+            return false;
+        }
+        let entry =
+            self.memory.at((self.produced as usize & ((1 << self.log_size) - 1)) * cqe64::LEN);
+        let pair = |high: u32, low: u32| (u64::from(high) << 32 | u64::from(low)).to_be();
+        let last = cqe64::WQE_COUNTER.place(cqe.wqe_counter.into())
+            | cqe64::OPCODE.place(cqe.opcode.into())
+            | cqe64::FORMAT.place(if scattered.is_some() { format::SCATTER_32 } else { 0 })
+            | cqe64::SOLICITED.place(cqe.solicited.into())
+            | cqe64::OWNER.place(self.produced >> self.log_size);
+        // SAFETY: an entry never crosses a page, every store lies within it and is aligned, and the
+        // driver does not read it before the last store hands it over.
+        unsafe {
+            let word = |offset: usize| entry.add(offset & !7).cast::<u64>();
+            word(cqe64::SOURCE_QPN.offset).write(pair(cqe.source, 0));
+            word(cqe64::USER_INDEX.offset).write(pair(cqe.user_index, cqe.immediate));
+            word(cqe64::BYTE_CNT.offset).write(pair(0, cqe.byte_count));
+            word(error::SYNDROME.offset).write(pair(0, error::SYNDROME.place(cqe.syndrome.into())));
+            if let Some(payload) = scattered {
+                payload.part(0, payload.len().min(SCATTER_LEN)).copy_to(entry);
+            }
+            let identity = cqe64::SEND_OPCODE.place(cqe.send_opcode.into()) | cqe.qp;
+            AtomicU64::from_ptr(word(cqe64::QPN.offset).as_ptr())
+                .store(pair(identity, last), Ordering::Release);
+        }
+        self.produced = self.produced.wrapping_add(1);
+        true
+    }
+
+    #[inline(never)]
+    fn look_for_room(&mut self) -> bool {
+        let size = 1u32 << self.log_size;
+        let unread =
+            record::CONSUMER_INDEX.extract(self.produced.wrapping_sub(self.record.word(0)));
+        let room = if self.ignore_overrun { size } else { size.saturating_sub(unread) };
+        self.overrun |= room == 0;
+        if !self.overrun {
+            self.limit = self.produced.wrapping_add(room);
+        }
+        !self.overrun
+    }
+}

@@ -1,0 +1,133 @@
+//! Carrying out firmware's orders.
+
+use wire::Psn;
+
+use super::Core;
+use super::completion_queue::CompletionQueue;
+use super::doorbell::Watcher;
+use super::host::Host;
+use super::order::{Answer, Counters, CqSpec, Order, QpSpec, Service, Transition};
+use super::queue_pair::{QueuePair, State};
+use super::queues::Queues;
+use crate::link::Link;
+use crate::transport::{Requester, Responder, RetryPolicy};
+
+pub(super) fn obey(core: &mut Core<impl Link>, order: Order) -> Answer {
+    let Core { link, queues, watcher, .. } = core;
+    match order {
+        Order::CreateCq(spec) => create_cq(&mut queues.host, spec),
+        Order::DestroyCq { number } => {
+            if let Some(position) = find_cq(&queues.host, number) {
+                queues.host.cqs[position] = None;
+            }
+        }
+        Order::CreateQp(spec) => return create_qp(queues, spec),
+        Order::ModifyQp { number, transition } => {
+            return queues
+                .change(number, |qp, host| modify(qp, transition, link, host))
+                .unwrap_or(Answer::Gone);
+        }
+        Order::QueryQp { number } => {
+            return queues.change(number, |qp, _| Answer::Qp(qp.status())).unwrap_or(Answer::Gone);
+        }
+        Order::DestroyQp { number } => queues.remove(number),
+        Order::QueryCounters { set } => {
+            return Answer::Counters(queues.host.counters[usize::from(set)]);
+        }
+        Order::ClearCounters { set } => {
+            queues.host.counters[usize::from(set)] = Counters::default()
+        }
+        Order::Fence => {}
+        Order::Reset => {
+            let now = queues.host.now;
+            *queues = Queues::new(queues.host.backplane.clone());
+            (queues.host.now, *watcher) = (now, None);
+        }
+        Order::Watch(doorbells) => *watcher = Some(Watcher::new(doorbells)),
+    }
+    Answer::Done
+}
+
+fn find_cq(host: &Host, number: u32) -> Option<usize> {
+    host.cqs.iter().position(|cq| cq.as_ref().is_some_and(|cq| cq.number == number))
+}
+
+fn create_cq(host: &mut Host, spec: CqSpec) {
+    let cq = CompletionQueue::new(spec);
+    if let Some(entry) = cq.first_unprepared() {
+        let rule = "a new CQ's entries must be marked invalid, or as the device's";
+        host.backplane.report(rule, format!("CQ {:#x}, entry {entry}", cq.number));
+    }
+    match host.cqs.iter_mut().find(|slot| slot.is_none()) {
+        Some(slot) => *slot = Some(cq),
+        None => host.cqs.push(Some(cq)),
+    }
+}
+
+fn create_qp(queues: &mut Queues, spec: QpSpec) -> Answer {
+    let cqs = [spec.send_cq, spec.receive_cq].map(|number| find_cq(&queues.host, number));
+    let [Some(send_cq), Some(receive_cq)] = cqs else { return Answer::Gone };
+    queues.insert(QueuePair::new(spec, send_cq, receive_cq));
+    Answer::Done
+}
+
+fn modify(qp: &mut QueuePair, transition: Transition, link: &mut impl Link, host: &Host) -> Answer {
+    let context = &mut qp.context;
+    match (qp.state, transition) {
+        (State::Reset, Transition::Init { rights, q_key, counter_set }) => {
+            (context.rights, context.q_key, context.counter_set) = (rights, q_key, counter_set);
+            if qp.sq.record() != 0 || qp.rq.record() != 0 {
+                let detail = format!(
+                    "QP {:#x}: {} blocks, {} receives",
+                    context.number,
+                    qp.sq.record(),
+                    qp.rq.record()
+                );
+                host.backplane.report(
+                    "a QP must leave the reset state with its doorbell record at zero",
+                    detail,
+                );
+            }
+            qp.state = State::Init;
+        }
+        (State::Init, Transition::ReadyToReceive { rights, connection }) => {
+            context.rights = rights;
+            if let Some(connection) = connection {
+                context.peer = link.peer(connection.remote_mac, connection.remote_qp);
+                link.expect(context.peer);
+                (context.remote_qp, context.mtu) = (connection.remote_qp, connection.mtu);
+                context.max_message_len = connection.max_message_len;
+                qp.responder = Some(Responder::new(&connection));
+            }
+            qp.state = State::ReadyToReceive;
+        }
+        (State::ReadyToReceive, Transition::ReadyToSend(sending)) => {
+            qp.send_psn = Psn::new(sending.first_psn);
+            let policy = RetryPolicy {
+                retries: sending.retry_count,
+                rnr_retries: sending.rnr_retry,
+                ack_timeout_code: sending.ack_timeout_code,
+            };
+            qp.requester = (context.service == Service::Rc).then(|| {
+                Requester::new(
+                    qp.sq.blocks(),
+                    qp.send_psn,
+                    context.mtu,
+                    sending.initiator_depth,
+                    policy,
+                )
+            });
+            qp.state = State::ReadyToSend;
+        }
+        (State::SendError, Transition::ResumeSending) => qp.state = State::ReadyToSend,
+        (_, Transition::Error) => {
+            qp.stop();
+            if let Some(responder) = &mut qp.responder {
+                responder.fall_silent();
+            }
+        }
+        (_, Transition::Reset) => qp.reset(),
+        _ => return Answer::WrongState,
+    }
+    Answer::Done
+}

@@ -1,0 +1,216 @@
+//! A packet's arrival at an RC QP: the transport decides, and this carries it out.
+
+use mlx5::cqe::opcode as cqe_opcode;
+use mlx5::event::event_type;
+use wire::{AtomicEth, Nak, Opcode, Reth};
+
+use super::completion_queue::{Cqe, SCATTER_LEN};
+use super::host::Host;
+use super::memory::Place;
+use super::order::{Counters, Service};
+use super::queue_pair::{Context, QueuePair};
+use super::receive_queue::ReceiveQueue;
+use super::send_queue::{SendQueue, Token};
+use crate::key::Rights;
+use crate::link::{Packet, Payload};
+use crate::transport::{Ending, Fault, Initiator, Target};
+
+/// A QP's send side, with a response at hand.
+pub(super) struct Sender<'a> {
+    context: &'a Context,
+    sq: &'a SendQueue,
+    host: &'a mut Host,
+    payload: Payload<'a>,
+}
+
+/// A QP's receive side, with a request at hand.
+struct Receiver<'a> {
+    context: &'a Context,
+    rq: &'a mut ReceiveQueue,
+    host: &'a mut Host,
+    payload: Payload<'a>,
+    /// Set if the request failed through its receive WQE.
+    blame: Option<Fault>,
+}
+
+impl QueuePair {
+    /// Takes a packet, and says whether the QP now wants a turn.
+    #[inline(always)]
+    pub fn deliver(&mut self, packet: &Packet, host: &mut Host) -> bool {
+        let opcode = packet.headers.bth().opcode;
+        if !self.is_receiving() {
+            false
+        } else if !opcode.is_reliable() {
+            self.context.service == Service::Ud
+                && self.receive_datagram(packet.headers, packet.payload, host)
+        } else if packet.from != self.context.peer {
+            false
+        } else if opcode.is_response() {
+            self.take_response(packet, host)
+        } else {
+            self.take_request(packet, host)
+        }
+    }
+
+    #[inline(always)]
+    fn take_response(&mut self, packet: &Packet, host: &mut Host) -> bool {
+        let Some(requester) = &mut self.requester else { return false };
+        let (now, payload) = (host.now, packet.payload);
+        let mut sender = Sender { context: &self.context, sq: &self.sq, host, payload };
+        if let Err(fault) =
+            requester.receive(&packet.headers, payload.len() as u32, now, &mut sender)
+        {
+            self.fail_send(host, fault);
+            return true;
+        }
+        if let Some(deadline) = requester.rnr_deadline() {
+            host.alarm = host.alarm.min(deadline);
+        }
+        self.sq.waiting() != 0 || requester.has_unsent()
+    }
+
+    #[inline(always)]
+    fn take_request(&mut self, packet: &Packet, host: &mut Host) -> bool {
+        let Some(responder) = &mut self.responder else { return false };
+        let payload = packet.payload;
+        let mut receiver =
+            Receiver { context: &self.context, rq: &mut self.rq, host, payload, blame: None };
+        if let Err(nak) = responder.receive(&packet.headers, payload.len() as u32, &mut receiver) {
+            let blame = receiver.blame;
+            self.refuse(nak, packet.headers.bth().opcode, blame, host);
+        }
+        true
+    }
+
+    /// Tells the responder's own driver: by CQE if a receive was involved, otherwise by event.
+    #[cold]
+    fn refuse(&mut self, nak: Nak, opcode: Opcode, blame: Option<Fault>, host: &mut Host) {
+        let announces = opcode.as_write().is_some_and(|position| position.immediate);
+        match (blame, nak) {
+            (Some(fault), _) => self.fail_receive(host, fault),
+            (None, Nak::RemoteAccess) if announces => self.fail_receive(host, Fault::LocalAccess),
+            (None, Nak::RemoteAccess) => self.stop_with_event(host, event_type::WQ_ACCESS_ERROR),
+            (None, _) => self.stop_with_event(host, event_type::WQ_INVAL_REQ_ERROR),
+        }
+    }
+}
+
+impl<'a> Sender<'a> {
+    /// With no response at hand.
+    pub fn idle(context: &'a Context, sq: &'a SendQueue, host: &'a mut Host) -> Self {
+        Self { context, sq, host, payload: Payload::from(&[][..]) }
+    }
+
+    fn place(&mut self, token: Token, offset: u32, payload: Payload) -> Result<(), Fault> {
+        self.sq.scatter(
+            &self.sq.fetch(token.index, Service::Rc)?,
+            offset,
+            payload,
+            &mut self.host.memory,
+        )
+    }
+}
+
+impl Initiator<Token> for Sender<'_> {
+    fn place_payload(&mut self, token: Token, offset: u32) -> Result<(), Fault> {
+        self.place(token, offset, self.payload)
+    }
+
+    fn place_original(&mut self, token: Token, value: u64) -> Result<(), Fault> {
+        self.place(token, 0, value.to_ne_bytes()[..].into())
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, token: Token, len: u32) {
+        self.context.complete_send(self.host, token, len);
+    }
+
+    fn counters(&mut self) -> &mut Counters {
+        &mut self.host.counters[usize::from(self.context.counter_set)]
+    }
+}
+
+impl Receiver<'_> {
+    #[inline(always)]
+    fn complete(&mut self, opcode: u8, ending: Ending, scattered: Option<Payload>) {
+        let Ending { len: byte_count, immediate, solicited } = ending;
+        let immediate = immediate.unwrap_or(0);
+        let cqe =
+            Cqe { byte_count, immediate, solicited, ..self.context.cqe(opcode, self.rq.pop()) };
+        self.host.complete(self.context.receive_cq, cqe, scattered);
+    }
+
+    /// The QP has its own say in each kind of access, whatever the key allows.
+    #[inline(always)]
+    fn place(&self, key: u32, address: u64, rights: Rights) -> Result<Place, Nak> {
+        match self.context.rights.allow(rights) {
+            true => Ok(Place { domain: self.context.domain, key, address }),
+            false => Err(Nak::RemoteAccess),
+        }
+    }
+}
+
+impl Target for Receiver<'_> {
+    #[inline(always)]
+    fn has_receive(&mut self) -> bool {
+        self.rq.has_wqe()
+    }
+
+    #[inline(always)]
+    fn fill_receive(&mut self, offset: u32, ending: Option<Ending>) -> Result<(), Nak> {
+        let opcode = |ending: Ending| {
+            ending.immediate.map_or(cqe_opcode::RESP_SEND, |_| cqe_opcode::RESP_SEND_IMM)
+        };
+        if self.context.scatter_to_cqe
+            && let Some(ending) = ending
+            && ending.len as usize <= SCATTER_LEN.min(self.rq.capacity())
+        {
+            self.complete(opcode(ending), ending, Some(self.payload));
+            return Ok(());
+        }
+        if let Err(fault) = self.rq.scatter(offset, self.payload, &mut self.host.memory) {
+            self.blame = Some(fault);
+            return Err(if fault == Fault::LocalLength {
+                Nak::InvalidRequest
+            } else {
+                Nak::RemoteOperation
+            });
+        }
+        if let Some(ending) = ending {
+            self.complete(opcode(ending), ending, None);
+        }
+        Ok(())
+    }
+
+    fn announce_write(&mut self, ending: Ending) {
+        self.complete(cqe_opcode::RESP_WR_IMM, ending, None);
+    }
+
+    #[inline(always)]
+    fn check(&mut self, range: Reth, rights: Rights) -> Result<(), Nak> {
+        let place = self.place(range.key, range.address, rights)?;
+        self.host.memory.check(place, range.len as usize, rights).map_err(|_| Nak::RemoteAccess)
+    }
+
+    #[inline(always)]
+    fn write(&mut self, key: u32, address: u64) -> Result<(), Nak> {
+        let place = self.place(key, address, Rights::REMOTE_WRITE)?;
+        self.host
+            .memory
+            .write(place, Rights::REMOTE_WRITE, self.payload)
+            .map_err(|_| Nak::RemoteAccess)
+    }
+
+    fn atomic(&mut self, request: AtomicEth, compare_swap: bool) -> Result<u64, Nak> {
+        let place = self.place(request.key, request.address, Rights::REMOTE_ATOMIC)?;
+        let change = |found: u64| match compare_swap {
+            true => (found == request.compare).then_some(request.swap_or_add),
+            false => Some(found.wrapping_add(request.swap_or_add)),
+        };
+        self.host.memory.update(place, change).map_err(|_| Nak::RemoteAccess)
+    }
+
+    fn counters(&mut self) -> &mut Counters {
+        &mut self.host.counters[usize::from(self.context.counter_set)]
+    }
+}

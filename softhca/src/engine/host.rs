@@ -1,0 +1,71 @@
+//! What all of an engine's QPs share: memory, completion queues, counters and the time.
+
+use std::sync::Arc;
+
+use super::completion_queue::{CompletionQueue, Cqe};
+use super::memory::Memory;
+use super::order::Counters;
+use crate::backplane::{Backplane, Settings};
+use crate::link::{Payload, Peer};
+use crate::transport::Nanos;
+
+pub(super) struct Host {
+    pub backplane: Arc<Backplane>,
+    pub settings: Settings,
+    generation: Option<u64>,
+    pub memory: Memory,
+    /// QPs know their CQs by position here.
+    pub cqs: Vec<Option<CompletionQueue>>,
+    /// Set when a completion has been lost, until the QPs of its CQ have been stopped.
+    pub has_overrun: bool,
+    pub counters: Box<[Counters; 1 << u8::BITS]>,
+    pub now: Nanos,
+    /// When timers next need a look before the coming tick.
+    pub alarm: Nanos,
+}
+
+impl Host {
+    pub fn new(backplane: Arc<Backplane>) -> Self {
+        Self {
+            settings: Settings::default(),
+            generation: None,
+            memory: Memory::new(backplane.clone()),
+            backplane,
+            cqs: Vec::new(),
+            has_overrun: false,
+            counters: Box::new([Counters::default(); 1 << u8::BITS]),
+            now: 0,
+            alarm: Nanos::MAX,
+        }
+    }
+
+    /// Drops outdated copies, and says whether the device may touch host memory.
+    #[inline(always)]
+    pub fn refresh(&mut self) -> bool {
+        let generation = Some(self.backplane.generation());
+        if self.generation != generation {
+            self.reload(generation);
+        }
+        self.settings.running
+    }
+
+    #[cold]
+    fn reload(&mut self, generation: Option<u64>) {
+        self.generation = generation;
+        self.settings = self.backplane.settings();
+        self.memory.forget();
+    }
+
+    /// Where packets for `peer` really go.
+    #[inline(always)]
+    pub fn route(&self, peer: Peer) -> Peer {
+        if self.settings.port_up { peer } else { Peer::NOBODY }
+    }
+
+    #[inline(always)]
+    pub fn complete(&mut self, cq: usize, cqe: Cqe, scattered: Option<Payload>) {
+        if !self.cqs[cq].as_mut().is_some_and(|cq| cq.push(cqe, scattered)) {
+            (self.has_overrun, self.alarm) = (true, 0);
+        }
+    }
+}

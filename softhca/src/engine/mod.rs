@@ -1,0 +1,190 @@
+//! The queue engine: WQEs in, packets through a link, CQEs out.
+//!
+//! An engine owns the queues behind one doorbell page (or, when served, behind all of them), and
+//! runs only while it is stepped. A step takes no lock, and its work follows the QPs that are busy.
+
+mod clock;
+mod completion_queue;
+mod control;
+mod datagram;
+mod deliver;
+mod doorbell;
+mod host;
+mod memory;
+pub(crate) mod order;
+mod queue_pair;
+mod queues;
+mod receive_queue;
+mod send_queue;
+mod transmit;
+
+use std::io;
+use std::sync::Arc;
+
+use self::clock::Clock;
+use self::doorbell::{Rung, Watcher};
+use self::order::{Desk, Inbox};
+use self::queues::Queues;
+use crate::backplane::Backplane;
+use crate::link::{Link, Loss, Lossy, SharedMemory};
+use crate::transport::Nanos;
+
+/// How often timers and the link are looked at.
+const TICK: Nanos = 1_000_000;
+
+/// Ways in which the data paths of cards, and of networks, differ.
+#[derive(Clone, Debug, Default)]
+pub struct EngineOptions {
+    /// Heeds the copy of a WQE that is written to a write-combining doorbell.
+    pub blueflame: bool,
+    /// Starts a WQE as soon as the doorbell record covers it, without waiting for the doorbell.
+    pub eager_fetch: bool,
+    /// Mistreats arriving packets.
+    pub loss: Option<Loss>,
+}
+
+/// What a caller that sleeps between steps should do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Activity {
+    /// Step again.
+    Busy,
+    /// Packets may arrive and timers may expire: look again soon.
+    Waiting,
+    /// Nothing happens before the next order.
+    Idle,
+}
+
+#[cfg_attr(
+    not(feature = "serve"),
+    allow(dead_code, reason = "only a served device traps and sleeps")
+)]
+pub(crate) trait Engine: pci::Share {
+    /// Takes a doorbell that was trapped, not stored in a window.
+    fn ring(&mut self, uar: u32, doorbell: [u8; 8]);
+
+    /// Steps, for a caller that may have slept.
+    fn run(&mut self) -> Activity;
+}
+
+/// Makes the engine for the QP numbers of `shard`, at the port `mac`.
+pub(crate) fn start(
+    backplane: Arc<Backplane>,
+    mac: [u8; 6],
+    shard: u8,
+    options: &EngineOptions,
+) -> io::Result<(Desk, Box<dyn Engine>)> {
+    let (desk, inbox) = order::desk();
+    let link = SharedMemory::new(mac, shard)?;
+    let queues = Queues::new(backplane);
+    let engine: Box<dyn Engine> = match options.loss {
+        None => Box::new(Core::new(link, queues, inbox, options)),
+        Some(loss) => Box::new(Core::new(Lossy::new(link, loss), queues, inbox, options)),
+    };
+    Ok((desk, engine))
+}
+
+struct Core<L> {
+    link: L,
+    queues: Queues,
+    inbox: Inbox,
+    watcher: Option<Watcher>,
+    clock: Clock,
+    next_tick: Nanos,
+    options: EngineOptions,
+}
+
+impl<L: Link> Core<L> {
+    fn new(link: L, queues: Queues, inbox: Inbox, options: &EngineOptions) -> Self {
+        let options = options.clone();
+        Self { link, queues, inbox, watcher: None, clock: Clock::new(), next_tick: 0, options }
+    }
+
+    /// Whether any packet moved, or waits to.
+    #[inline(always)]
+    fn turn(&mut self) -> bool {
+        let mut busy = false;
+        if self.queues.host.refresh() {
+            self.take_doorbells();
+            // Requests leave before packets are looked for, and acknowledgements before the caller
+            // learns of what they acknowledge: it may never step again.
+            busy |= self.queues.transmit(&mut self.link);
+            if self.link.receive(&mut self.queues) {
+                self.queues.transmit(&mut self.link);
+                busy = true;
+            }
+            if self.clock.is_due() {
+                self.keep_time();
+            }
+        }
+        if self.inbox.has_mail() {
+            self.obey();
+            busy = true;
+        }
+        busy
+    }
+
+    #[inline(always)]
+    fn take_doorbells(&mut self) {
+        let Some(watcher) = &mut self.watcher else { return };
+        if watcher.has_news() {
+            let (uar, blueflame) = (watcher.uar(), self.options.blueflame);
+            watcher.drain(|rung| match rung {
+                Rung::Doorbell(doorbell) => self.queues.ring(uar, doorbell),
+                Rung::Copy(copy) if blueflame => self.queues.heed_copy(copy),
+                Rung::Copy(_) => {}
+                Rung::Overrun => self.queues.fetch_all(),
+            });
+        }
+    }
+
+    #[inline(never)]
+    fn keep_time(&mut self) {
+        let now = self.clock.read();
+        self.queues.host.now = now;
+        let is_tick = now >= self.next_tick;
+        if is_tick {
+            self.next_tick = now + TICK;
+            self.link.tick(now);
+        }
+        if is_tick || now >= self.queues.host.alarm {
+            self.queues.run_timers(&self.link);
+        }
+        if self.options.eager_fetch {
+            self.queues.fetch_all();
+            self.clock.hurry();
+        }
+    }
+
+    #[cold]
+    fn obey(&mut self) {
+        // Whatever firmware changed before it gave these orders takes effect before they are answered.
+        let orders = self.inbox.take();
+        self.queues.host.refresh();
+        for (order, answer) in orders {
+            let _ = answer.send(control::obey(self, order));
+        }
+    }
+}
+
+impl<L: Link> pci::Share for Core<L> {
+    fn step(&mut self) {
+        self.turn();
+    }
+}
+
+impl<L: Link> Engine for Core<L> {
+    fn ring(&mut self, uar: u32, doorbell: [u8; 8]) {
+        if self.queues.host.refresh() {
+            self.queues.ring(uar, doorbell);
+        }
+    }
+
+    fn run(&mut self) -> Activity {
+        self.clock.hurry();
+        match self.turn() {
+            true => Activity::Busy,
+            false if self.queues.qps().next().is_some() => Activity::Waiting,
+            false => Activity::Idle,
+        }
+    }
+}

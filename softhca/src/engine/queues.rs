@@ -1,0 +1,246 @@
+//! An engine's QPs, and which of them need a turn.
+//!
+//! A QP is *active* while it has something to send or flush, and *timed* while something may happen
+//! to it without a doorbell or a packet. The rest cost nothing.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use mlx5::event::event_type;
+use mlx5::wqe::size::{BLOCK, SEGMENT};
+use mlx5::wqe::{control, flag, opcode};
+
+use super::host::Host;
+use super::order::QP_INDEX_BITS;
+use super::queue_pair::{QueuePair, State};
+use crate::backplane::{Backplane, Event};
+use crate::link::{Link, Packet, Sink};
+use crate::transport::Nanos;
+
+/// The QPs that get a turn in one step.
+const TURNS: usize = 64;
+
+pub(super) struct Queues {
+    pub host: Host,
+    table: Table,
+    active: VecDeque<u32>,
+    timed: Vec<u32>,
+}
+
+#[derive(Default)]
+struct Table(Vec<Option<Box<QueuePair>>>);
+
+impl Table {
+    #[inline(always)]
+    fn index(number: u32) -> usize {
+        number as usize & ((1 << QP_INDEX_BITS) - 1)
+    }
+
+    #[inline(always)]
+    fn get(&mut self, number: u32) -> Option<&mut QueuePair> {
+        self.0.get_mut(Self::index(number))?.as_deref_mut().filter(|qp| qp.context.number == number)
+    }
+}
+
+#[inline(always)]
+fn activate(qp: &mut QueuePair, active: &mut VecDeque<u32>) {
+    if !qp.is_active {
+        qp.is_active = true;
+        active.push_back(qp.context.number);
+    }
+}
+
+impl Queues {
+    pub fn new(backplane: Arc<Backplane>) -> Self {
+        Self {
+            host: Host::new(backplane),
+            table: Table::default(),
+            active: VecDeque::new(),
+            timed: Vec::new(),
+        }
+    }
+
+    pub fn qps(&self) -> impl Iterator<Item = &QueuePair> {
+        self.table.0.iter().flatten().map(Box::as_ref)
+    }
+
+    pub fn insert(&mut self, qp: QueuePair) {
+        let index = Table::index(qp.context.number);
+        let len = self.table.0.len().max(index + 1);
+        self.table.0.resize_with(len, || None);
+        self.table.0[index] = Some(Box::new(qp));
+        // So that no step allocates.
+        self.active.reserve(len.saturating_sub(self.active.len()));
+        self.timed.reserve(len.saturating_sub(self.timed.len()));
+    }
+
+    /// Its number may stay on the lists for a while; they skip what they cannot find.
+    pub fn remove(&mut self, number: u32) {
+        if let Some(slot) = self.table.0.get_mut(Table::index(number)) {
+            *slot = None;
+        }
+    }
+
+    /// Changes a QP, and gives it a turn to act on the change.
+    pub fn change<T>(
+        &mut self,
+        number: u32,
+        change: impl FnOnce(&mut QueuePair, &mut Host) -> T,
+    ) -> Option<T> {
+        let qp = self.table.get(number)?;
+        activate(qp, &mut self.active);
+        Some(change(qp, &mut self.host))
+    }
+
+    #[inline(always)]
+    pub fn ring(&mut self, uar: u32, doorbell: [u8; 8]) {
+        let number = control::QPN.get(&doorbell);
+        let Some(qp) = self.table.get(number).filter(|qp| qp.context.uar == uar) else {
+            return self.report(
+                "a doorbell must name a QP, on the UAR in its context",
+                uar,
+                doorbell,
+            );
+        };
+        qp.sq.posted = qp.sq.record();
+        let blocks_since = qp.sq.posted.wrapping_sub(control::INDEX.get(&doorbell) as u16);
+        let is_covered = u32::from(blocks_since.wrapping_sub(1)) < qp.sq.blocks();
+        let may_send = qp.state as u32 >= State::ReadyToSend as u32;
+        activate(qp, &mut self.active);
+        if !is_covered {
+            self.report("the doorbell record must cover a WQE before its doorbell", uar, doorbell);
+        } else if !may_send {
+            self.report("a QP must be ready to send before its doorbell", uar, doorbell);
+        }
+    }
+
+    #[cold]
+    fn report(&self, rule: &'static str, uar: u32, doorbell: [u8; 8]) {
+        self.host
+            .backplane
+            .report(rule, format!("UAR {uar}, doorbell {:#018x}", u64::from_be_bytes(doorbell)));
+    }
+
+    /// A card may run either the copy or the ring's WQE, so they must agree. The exception is the
+    /// test for write-combining, whose NOPs ask for a completion only in the copy.
+    #[cold]
+    pub fn heed_copy(&mut self, copy: &[u8; BLOCK]) {
+        let Some(qp) = self.table.get(control::QPN.get(copy)) else { return };
+        let index = control::INDEX.get(copy) as u16;
+        let mut in_ring = qp.sq.segments::<BLOCK>(index, 0);
+        if control::OPCODE.get(copy) == u32::from(opcode::NOP)
+            && control::FM_CE_SE.get(copy) == u32::from(flag::CQ_UPDATE)
+        {
+            qp.sq.signalled_by_copy = Some(index);
+            control::FM_CE_SE.set(&mut in_ring, flag::CQ_UPDATE);
+        }
+        let len = (control::DS.get(copy) as usize * SEGMENT).min(BLOCK);
+        if copy[..len] != in_ring[..len] {
+            let detail = format!("QP {:#x}, block {index}", qp.context.number);
+            self.host.backplane.report("a BlueFlame copy must equal the WQE in the ring", detail);
+        }
+    }
+
+    /// Reads every doorbell record, as if every doorbell had rung.
+    #[cold]
+    pub fn fetch_all(&mut self) {
+        for qp in self.table.0.iter_mut().flatten() {
+            if qp.state as u32 >= State::ReadyToSend as u32 && qp.sq.posted != qp.sq.record() {
+                qp.sq.posted = qp.sq.record();
+                activate(qp, &mut self.active);
+            }
+        }
+    }
+
+    /// Gives active QPs a turn each, and says whether there were any.
+    #[inline(always)]
+    pub fn transmit(&mut self, link: &mut impl Link) -> bool {
+        let any = !self.active.is_empty();
+        if any {
+            self.take_turns(link);
+        }
+        any
+    }
+
+    #[inline(never)]
+    fn take_turns(&mut self, link: &mut impl Link) {
+        for _ in 0..self.active.len().min(TURNS) {
+            let Some(number) = self.active.pop_front() else { break };
+            let Some(qp) = self.table.get(number) else { continue };
+            qp.is_active = false;
+            if qp.transmit(link, &mut self.host) {
+                activate(qp, &mut self.active);
+            }
+            if !qp.is_timed && needs_timer(qp) {
+                qp.is_timed = true;
+                self.timed.push(number);
+            }
+        }
+    }
+
+    pub fn run_timers(&mut self, link: &impl Link) {
+        if std::mem::take(&mut self.host.has_overrun) {
+            self.stop_overrun_queues();
+        }
+        let Self { host, table, active, timed } = self;
+        host.alarm = Nanos::MAX;
+        timed.retain(|&number| {
+            let Some(qp) = table.get(number) else { return false };
+            if let Some(requester) = &mut qp.requester {
+                let peer_now = link.peer_time(host.route(qp.context.peer));
+                let outcome = requester.tick(
+                    host.now,
+                    peer_now,
+                    &mut host.counters[usize::from(qp.context.counter_set)],
+                );
+                host.alarm = host.alarm.min(requester.rnr_deadline().unwrap_or(Nanos::MAX));
+                if let Err(fault) = outcome {
+                    qp.fail_send(host, fault);
+                }
+            }
+            activate(qp, active);
+            qp.is_timed = needs_timer(qp);
+            qp.is_timed
+        });
+    }
+
+    #[cold]
+    fn stop_overrun_queues(&mut self) {
+        for position in 0..self.host.cqs.len() {
+            let Some(cq) = self.host.cqs[position].as_mut().filter(|cq| cq.overrun) else {
+                continue;
+            };
+            let number = cq.number;
+            if !std::mem::replace(&mut cq.overrun_reported, true) {
+                let rule =
+                    "a CQ must have room for every completion, and publish its consumer index";
+                self.host.backplane.report(rule, format!("CQ {number:#x}"));
+                self.host.backplane.events.push(Event::CqOverrun { number });
+            }
+            for qp in self.table.0.iter_mut().flatten() {
+                let uses_it = [qp.context.send_cq, qp.context.receive_cq].contains(&position);
+                if uses_it && !matches!(qp.state, State::Reset | State::Error) {
+                    qp.stop_with_event(&self.host, event_type::WQ_CATAS_ERROR);
+                }
+            }
+        }
+    }
+}
+
+/// Requests in flight may time out, and a failed QP flushes receives that come with no doorbell.
+#[inline(always)]
+fn needs_timer(qp: &QueuePair) -> bool {
+    qp.requester.as_ref().map_or(qp.state == State::Error, |requester| !requester.is_idle())
+}
+
+impl Sink for Queues {
+    #[inline(always)]
+    fn deliver(&mut self, packet: &Packet) {
+        if self.host.settings.port_up
+            && let Some(qp) = self.table.get(packet.headers.bth().destination_qp)
+            && qp.deliver(packet, &mut self.host)
+        {
+            activate(qp, &mut self.active);
+        }
+    }
+}

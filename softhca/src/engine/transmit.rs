@@ -1,0 +1,289 @@
+//! An RC QP's turn on the link: the responses that it owes, then its requests.
+
+use mlx5::event::event_type;
+use mlx5::wqe::{atomic, flag, opcode, remote};
+use wire::{AtomicEth, Bth, HeaderBytes, HeaderWriter, Opcode, Position, Psn, Reth};
+
+use super::deliver::Sender;
+use super::host::Host;
+use super::memory::Place;
+use super::order::Service;
+use super::queue_pair::{Context, QUANTUM, QueuePair, State};
+use super::send_queue::{Control, SendQueue, Token, Wqe};
+use crate::key::Rights;
+use crate::link::{Lane, Link, Outlet, Unsent};
+use crate::transport::{Class, Fault, Part, Requester, Response};
+
+/// Within a long message, an acknowledgement is asked for this often.
+const ACK_INTERVAL: u32 = 16;
+
+/// What came of offering the link one more packet.
+enum Progress {
+    Made,
+    /// Nothing can go until a doorbell, a response or a timer.
+    Blocked,
+}
+
+/// The parts of a QP that its requests need.
+struct Requests<'a> {
+    context: &'a Context,
+    sq: &'a mut SendQueue,
+    requester: &'a mut Requester<Token>,
+    host: &'a mut Host,
+}
+
+impl QueuePair {
+    /// Takes one turn, and says whether another is wanted.
+    #[inline(always)]
+    pub fn transmit(&mut self, link: &mut impl Link, host: &mut Host) -> bool {
+        let owes = self.responder.as_ref().is_some_and(|responder| responder.owes_response());
+        let more_responses = owes && self.respond(link, host);
+        let more_requests = match self.state {
+            State::ReadyToSend if self.context.service == Service::Rc => self.request(link, host),
+            State::ReadyToSend => self.send_datagrams(link, host),
+            State::SendError | State::Error => self.flush(host),
+            State::Reset | State::Init | State::ReadyToReceive => false,
+        };
+        more_responses || more_requests
+    }
+
+    #[inline(always)]
+    fn respond(&mut self, link: &mut impl Link, host: &mut Host) -> bool {
+        let Some(responder) = &mut self.responder else { return false };
+        let mut outlet = link.outlet(host.route(self.context.peer), Lane::Responses);
+        for _ in 0..QUANTUM {
+            let Some(response) = responder.next_response() else { return false };
+            match (send_response(&mut outlet, &self.context, response, host), response) {
+                (Ok(()), _) => responder.response_sent(),
+                (Err(Unsent::Fault(_)), Response::Read { psn, .. }) => {
+                    responder.fail_read(psn);
+                    if self.state != State::Error {
+                        self.stop_with_event(host, event_type::WQ_ACCESS_ERROR);
+                    }
+                    break;
+                }
+                (Err(_), _) => break,
+            }
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn request(&mut self, link: &mut impl Link, host: &mut Host) -> bool {
+        let Some(requester) = &mut self.requester else { return false };
+        if (self.sq.waiting() == 0 && !requester.has_unsent()) || requester.is_paused() {
+            return false;
+        }
+        let outlet = link.outlet(host.route(self.context.peer), Lane::Requests);
+        match (Requests { context: &self.context, sq: &mut self.sq, requester, host })
+            .send_some(outlet)
+        {
+            Ok(Progress::Blocked) => false,
+            Ok(Progress::Made) | Err(Unsent::Full) => true,
+            // Completions keep their order, so the fault waits. It is met again on each acknowledgement.
+            Err(Unsent::Fault(_)) if !requester.is_sending_oldest() => false,
+            Err(Unsent::Fault(fault)) => {
+                self.fail_send(host, fault);
+                true
+            }
+        }
+    }
+}
+
+impl Requests<'_> {
+    #[inline(always)]
+    fn send_some(mut self, mut outlet: impl Outlet) -> Result<Progress, Unsent> {
+        for _ in 0..QUANTUM {
+            if self.requester.has_unsent() {
+                self.send_part(&mut outlet)?;
+                continue;
+            }
+            if self.sq.waiting() == 0 || self.requester.room() == 0 {
+                return Ok(Progress::Blocked);
+            }
+            let control = self.sq.control(self.sq.next);
+            let progress = match control.token.opcode {
+                opcode::SEND => self.start_plain(control, opcode::SEND, &mut outlet)?,
+                opcode::RDMA_WRITE => self.start_plain(control, opcode::RDMA_WRITE, &mut outlet)?,
+                _ => self.start()?,
+            };
+            if let Progress::Blocked = progress {
+                return Ok(progress);
+            }
+        }
+        Ok(Progress::Made)
+    }
+
+    /// The common case, a SEND or WRITE of one packet, compiled once for each.
+    #[inline(always)]
+    fn start_plain(
+        &mut self,
+        control: Control,
+        opcode: u8,
+        outlet: &mut impl Outlet,
+    ) -> Result<Progress, Unsent> {
+        let wqe = self.sq.parse(control, opcode, Service::Rc).map_err(Unsent::Fault)?;
+        if wqe.len > self.context.mtu || control.has(flag::FENCE) {
+            return self.start();
+        }
+        let part = Part { psn: self.requester.next_psn(), offset: 0, len: wqe.len, last: true };
+        self.emit(&wqe, opcode, part, outlet)?;
+        self.requester.start_sent(control.token, wqe.len);
+        self.sq.pass(&control);
+        Ok(Progress::Made)
+    }
+
+    #[inline(never)]
+    fn start(&mut self) -> Result<Progress, Unsent> {
+        let Wqe { control, len, .. } =
+            self.sq.fetch(self.sq.next, Service::Rc).map_err(Unsent::Fault)?;
+        let class = match control.token.opcode {
+            opcode::NOP => Class::Local,
+            opcode::RDMA_READ => Class::Read,
+            opcode::ATOMIC_CS | opcode::ATOMIC_FA => Class::Atomic,
+            _ => Class::Acknowledged,
+        };
+        if len > self.context.max_message_len || (class == Class::Atomic && len != 8) {
+            return Err(Unsent::Fault(Fault::LocalLength));
+        }
+        if !self.requester.admits(class, control.has(flag::FENCE)) {
+            return Ok(Progress::Blocked);
+        }
+        self.requester.start(control.token, class, len);
+        self.sq.pass(&control);
+        if class == Class::Local {
+            self.requester.complete_local(&mut Sender::idle(self.context, self.sq, self.host));
+        }
+        Ok(Progress::Made)
+    }
+
+    #[inline(never)]
+    fn send_part(&mut self, outlet: &mut impl Outlet) -> Result<(), Unsent> {
+        if let Some((token, part)) = self.requester.next_part() {
+            let wqe = self.sq.fetch(token.index, Service::Rc).map_err(Unsent::Fault)?;
+            self.emit(&wqe, token.opcode, part, outlet)?;
+            self.requester.sent(part);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn emit(
+        &mut self,
+        wqe: &Wqe,
+        opcode: u8,
+        part: Part,
+        outlet: &mut impl Outlet,
+    ) -> Result<(), Unsent> {
+        let carries_data =
+            !matches!(opcode, opcode::RDMA_READ | opcode::ATOMIC_CS | opcode::ATOMIC_FA);
+        let (context, sq) = (self.context, &*self.sq);
+        outlet.send(
+            #[inline(always)]
+            |bytes| request_headers(bytes, context, sq, wqe, opcode, part),
+            if carries_data { part.len as usize } else { 0 },
+            #[inline(always)]
+            |bytes| {
+                if carries_data {
+                    sq.gather(wqe, part.offset, bytes, &mut self.host.memory)
+                } else {
+                    Ok(())
+                }
+            },
+        )
+    }
+}
+
+#[inline(always)]
+fn request_headers(
+    bytes: &mut HeaderBytes,
+    context: &Context,
+    sq: &SendQueue,
+    wqe: &Wqe,
+    opcode: u8,
+    part: Part,
+) -> usize {
+    let Control { token, immediate, .. } = wqe.control;
+    let has_immediate = part.last && matches!(opcode, opcode::SEND_IMM | opcode::RDMA_WRITE_IMM);
+    let position = Position { first: part.offset == 0, last: part.last, immediate: has_immediate };
+    let bth = Bth {
+        opcode: match opcode {
+            opcode::SEND | opcode::SEND_IMM => Opcode::send(position),
+            opcode::RDMA_READ => Opcode::READ_REQUEST,
+            opcode::ATOMIC_CS => Opcode::COMPARE_SWAP,
+            opcode::ATOMIC_FA => Opcode::FETCH_ADD,
+            _ => Opcode::write(position),
+        },
+        solicited: part.last && wqe.control.has(flag::SOLICITED),
+        destination_qp: context.remote_qp,
+        ack_request: part.last || part.psn.get().is_multiple_of(ACK_INTERVAL),
+        psn: part.psn,
+    };
+    let headers = HeaderWriter::new(bytes, bth);
+    let reth = |len| {
+        let segment = sq.segment(token.index, 1);
+        let address = remote::RADDR.get(&segment).wrapping_add(part.offset.into());
+        Reth { address, key: remote::RKEY.get(&segment), len }
+    };
+    match opcode {
+        opcode::RDMA_READ => headers.reth(reth(part.len)),
+        opcode::ATOMIC_CS | opcode::ATOMIC_FA => {
+            let (Reth { address, key, .. }, operands) = (reth(0), sq.segment(token.index, 2));
+            let (swap_or_add, compare) =
+                (atomic::SWAP_ADD.get(&operands), atomic::COMPARE.get(&operands));
+            headers.atomic_eth(AtomicEth { address, key, swap_or_add, compare })
+        }
+        opcode::RDMA_WRITE | opcode::RDMA_WRITE_IMM if position.first => {
+            headers.reth(reth(wqe.len))
+        }
+        _ => headers,
+    }
+    .immediate(has_immediate.then_some(immediate))
+    .finish()
+}
+
+#[inline(always)]
+fn send_response(
+    outlet: &mut impl Outlet,
+    context: &Context,
+    response: Response,
+    host: &mut Host,
+) -> Result<(), Unsent> {
+    let bth = |opcode, psn: Psn| Bth {
+        opcode,
+        solicited: false,
+        destination_qp: context.remote_qp,
+        ack_request: false,
+        psn,
+    };
+    match response {
+        Response::Acknowledge { psn, aeth } => outlet.send(
+            |bytes| HeaderWriter::new(bytes, bth(Opcode::ACKNOWLEDGE, psn)).aeth(aeth).finish(),
+            0,
+            |_| Ok(()),
+        ),
+        Response::Atomic { psn, aeth, original } => outlet.send(
+            |bytes| {
+                HeaderWriter::new(bytes, bth(Opcode::ATOMIC_ACKNOWLEDGE, psn))
+                    .aeth(aeth)
+                    .original_value(original)
+                    .finish()
+            },
+            0,
+            |_| Ok(()),
+        ),
+        Response::Read { psn, aeth, opcode, source } => outlet.send(
+            |bytes| {
+                let headers = HeaderWriter::new(bytes, bth(opcode, psn));
+                if opcode == Opcode::READ_RESPONSE_MIDDLE { headers } else { headers.aeth(aeth) }
+                    .finish()
+            },
+            source.len as usize,
+            |bytes| {
+                let place =
+                    Place { domain: context.domain, key: source.key, address: source.address };
+                host.memory.read(place, Rights::REMOTE_READ, bytes).map_err(|_| Fault::RemoteAccess)
+            },
+        ),
+    }
+}

@@ -1,0 +1,321 @@
+//! One direction between two engines: two lanes of packets, in memory that both have mapped.
+//!
+//! Only the sender can write the packets, and only the receiver writes the progress page. A packet
+//! is one cache line, which carries its own sequence stamp, so a small message costs one transfer
+//! between cores. A payload that does not fit the line follows in a ring of bytes, at a position
+//! that both ends work out. No value from the other side can index outside the mappings.
+
+#![expect(unsafe_code, reason = "the channel is memory shared with a peer")]
+
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use wire::{HeaderBytes, Headers};
+
+use crate::link::{Lane, Outlet, Packet, Payload, Peer, Sink, Unsent};
+use crate::transport::Fault;
+
+const SLOTS: u32 = 256;
+/// Small enough to stay in cache, which decides the throughput of large messages.
+const DATA_LEN: u32 = 256 << 10;
+const LINE: usize = 64;
+const SLOT_ROOM: usize = LINE - size_of::<u32>();
+/// The packets that one lane may deliver in one step.
+const BATCH: u32 = 64;
+
+/// A stamp is 16 bits of sequence, 3 of header length and 13 of payload length.
+const PAYLOAD_BITS: u32 = 13;
+pub(super) const MAX_PAYLOAD_LEN: usize = (1 << PAYLOAD_BITS) - 1;
+const MIN_HEADERS_LEN: usize = 12;
+
+#[repr(C, align(64))]
+struct Slot {
+    stamp: AtomicU32,
+    bytes: [u8; SLOT_ROOM],
+}
+
+#[repr(C, align(4096))]
+struct LaneMemory {
+    slots: [Slot; SLOTS as usize],
+    /// A payload never wraps: one that starts near the end runs on into the slack.
+    data: [u8; DATA_LEN as usize + MAX_PAYLOAD_LEN],
+}
+
+/// Far enough from its neighbours that the adjacent-line prefetcher leaves them alone.
+#[repr(C, align(128))]
+struct Counter(AtomicU64);
+
+#[repr(C)]
+struct Progress {
+    /// For each lane, the slots consumed, and above them the data bytes consumed.
+    consumed: [Counter; 2],
+    /// Changes for as long as the receiver keeps running.
+    pulse: Counter,
+}
+
+/// The two files behind a channel.
+pub(super) struct Files {
+    pub packets: OwnedFd,
+    pub progress: OwnedFd,
+}
+
+struct Memory {
+    packets: MmapRaw,
+    progress: MmapRaw,
+}
+
+impl Memory {
+    fn lanes(&self) -> [LaneView; 2] {
+        let packets = NonNull::new(self.packets.as_mut_ptr()).expect("a mapping is never at zero");
+        let progress = self.progress();
+        [0, 1].map(|lane| LaneView {
+            // SAFETY: the mapping holds two lanes.
+            memory: unsafe { packets.cast::<LaneMemory>().add(lane) },
+            consumed: NonNull::from(&progress.consumed[lane].0),
+            slots: 0,
+            data: 0,
+        })
+    }
+
+    fn progress(&self) -> &Progress {
+        // SAFETY: the mapping is long enough and page-aligned, and holds nothing but atomics.
+        unsafe { &*self.progress.as_ptr().cast() }
+    }
+}
+
+/// One end's place in a lane.
+struct LaneView {
+    memory: NonNull<LaneMemory>,
+    consumed: NonNull<AtomicU64>,
+    slots: u32,
+    data: u32,
+}
+
+// SAFETY: the pointers are into mappings that travel with the view.
+unsafe impl Send for LaneView {}
+
+impl LaneView {
+    #[inline(always)]
+    fn slot(&self) -> (&AtomicU32, NonNull<u8>) {
+        // SAFETY: the index is reduced to the ring, and the stamp is an atomic.
+        unsafe {
+            let slot = self.memory.cast::<Slot>().add((self.slots % SLOTS) as usize);
+            (slot.cast().as_ref(), slot.byte_add(offset_of!(Slot, bytes)).cast())
+        }
+    }
+
+    /// Where the next payload in the data ring starts, and the position after it.
+    #[inline(always)]
+    fn data(&self, len: usize) -> (NonNull<u8>, u32) {
+        let offset = offset_of!(LaneMemory, data) + (self.data % DATA_LEN) as usize;
+        // SAFETY: the offset is reduced to the ring.
+        let start = unsafe { self.memory.byte_add(offset).cast() };
+        (start, self.data.wrapping_add(len.next_multiple_of(LINE) as u32))
+    }
+
+    #[inline(always)]
+    fn consumed(&self) -> &AtomicU64 {
+        // SAFETY: the progress page is mapped for as long as the view exists.
+        unsafe { self.consumed.as_ref() }
+    }
+}
+
+pub(super) struct Sender {
+    lanes: [LaneSender; 2],
+    memory: Memory,
+}
+
+pub(crate) struct LaneSender {
+    view: LaneView,
+    /// How far the receiver was last seen to have made room.
+    slot_limit: u32,
+    data_limit: u32,
+}
+
+impl Sender {
+    /// Makes a channel, and the files that give a receiver its end.
+    pub fn create() -> io::Result<(Self, Files)> {
+        let create = |len: usize| -> io::Result<_> {
+            let file = fs::memfd_create(
+                "spinverbs-link",
+                MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+            )?;
+            fs::ftruncate(&file, len as u64)?;
+            Ok((MmapOptions::new().len(len).populate().map_raw(&file)?, file))
+        };
+        let (packets, packets_file) = create(size_of::<[LaneMemory; 2]>())?;
+        let (progress, progress_file) = create(size_of::<Progress>())?;
+        // From here on, ours is the only mapping that can ever write the packets.
+        fs::fcntl_add_seals(&packets_file, SealFlags::SHRINK | SealFlags::FUTURE_WRITE)?;
+        fs::fcntl_add_seals(&progress_file, SealFlags::SHRINK)?;
+        let memory = Memory { packets, progress };
+        let lanes =
+            memory.lanes().map(|view| LaneSender { view, slot_limit: SLOTS, data_limit: DATA_LEN });
+        Ok((Self { lanes, memory }, Files { packets: packets_file, progress: progress_file }))
+    }
+
+    #[inline(always)]
+    pub fn lane(&mut self, lane: Lane) -> &mut LaneSender {
+        &mut self.lanes[lane as usize]
+    }
+
+    pub fn receivers_pulse(&self) -> u64 {
+        self.memory.progress().pulse.0.load(Ordering::Relaxed)
+    }
+}
+
+impl LaneSender {
+    #[inline(never)]
+    fn look_for_room(&mut self) {
+        let consumed = self.view.consumed().load(Ordering::Acquire);
+        self.slot_limit = (consumed as u32).wrapping_add(SLOTS);
+        self.data_limit = ((consumed >> 32) as u32).wrapping_add(DATA_LEN);
+    }
+
+    #[inline(always)]
+    fn has_room(&mut self, is_short: impl Fn(&Self) -> bool) -> bool {
+        !is_short(self) || {
+            self.look_for_room();
+            !is_short(self)
+        }
+    }
+}
+
+impl Outlet for LaneSender {
+    #[inline(always)]
+    fn send(
+        &mut self,
+        headers: impl FnOnce(&mut HeaderBytes) -> usize,
+        len: usize,
+        payload: impl FnOnce(&mut [u8]) -> Result<(), Fault>,
+    ) -> Result<(), Unsent> {
+        if !self.has_room(|lane| lane.view.slots == lane.slot_limit) {
+            return Err(Unsent::Full);
+        }
+        let bytes = self.view.slot().1;
+        // SAFETY: a slot has room for any headers, and nobody else can write it.
+        let headers_len = headers(unsafe { bytes.cast().as_mut() });
+        let (start, data_end) = if headers_len + len <= SLOT_ROOM {
+            // SAFETY: the payload was just seen to fit the slot.
+            (unsafe { bytes.add(headers_len) }, None)
+        } else {
+            assert!(len <= MAX_PAYLOAD_LEN);
+            let (start, end) = self.view.data(len);
+            if !self.has_room(|lane| lane.data_limit.wrapping_sub(end).cast_signed() < 0) {
+                return Err(Unsent::Full);
+            }
+            (start, Some(end))
+        };
+        // SAFETY: `len` bytes fit either place, and nobody else can write them.
+        payload(unsafe { slice::from_raw_parts_mut(start.as_ptr(), len) })
+            .map_err(Unsent::Fault)?;
+        let sequence = self.view.slots.wrapping_add(1);
+        let lengths = ((headers_len - MIN_HEADERS_LEN) / 4) << PAYLOAD_BITS | len;
+        self.view.slot().0.store(sequence << 16 | lengths as u32, Ordering::Release);
+        self.view.slots = sequence;
+        if let Some(end) = data_end {
+            self.view.data = end;
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Receiver {
+    lanes: [LaneView; 2],
+    memory: Memory,
+}
+
+impl Receiver {
+    /// Maps a stranger's files, if they can never be too short.
+    pub fn open(files: &Files) -> io::Result<Self> {
+        let options = |file: &OwnedFd, len: usize| {
+            let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+            if !sealed || fs::fstat(file)?.st_size as usize != len {
+                return Err(io::Error::from(io::ErrorKind::InvalidData));
+            }
+            let mut options = MmapOptions::new();
+            options.len(len).populate();
+            Ok(options)
+        };
+        let packets = options(&files.packets, size_of::<[LaneMemory; 2]>())?
+            .map_raw_read_only(&files.packets)?;
+        let progress = options(&files.progress, size_of::<Progress>())?.map_raw(&files.progress)?;
+        let memory = Memory { packets, progress };
+        Ok(Self { lanes: memory.lanes(), memory })
+    }
+
+    pub fn beat(&self, pulse: u64) {
+        self.memory.progress().pulse.0.store(pulse, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn has_packets(&self) -> bool {
+        // Both loads go out before either is waited for, so that two misses cost one.
+        self.lanes[0].waiting().is_some() | self.lanes[1].waiting().is_some()
+    }
+
+    #[inline(always)]
+    pub fn receive(&mut self, from: Peer, sink: &mut impl Sink) {
+        for lane in &mut self.lanes {
+            lane.receive(from, sink);
+        }
+    }
+}
+
+impl LaneView {
+    /// The stamp of the next packet, if it has arrived.
+    #[inline(always)]
+    fn waiting(&self) -> Option<u32> {
+        // Only a relaxed load is sure not to write, and the mapping is read-only.
+        let stamp = self.slot().0.load(Ordering::Relaxed);
+        ((stamp >> 16) as u16 == self.slots.wrapping_add(1) as u16).then_some(stamp)
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, from: Peer, sink: &mut impl Sink) {
+        let first = self.slots;
+        while let Some(stamp) = self.waiting() {
+            std::sync::atomic::fence(Ordering::Acquire);
+            let len = stamp as usize & MAX_PAYLOAD_LEN;
+            let headers_len = MIN_HEADERS_LEN + 4 * usize::from(stamp as u16 >> PAYLOAD_BITS);
+            let bytes = self.slot().1;
+            let start = if headers_len + len <= SLOT_ROOM {
+                // SAFETY: the payload was just seen to fit the slot.
+                unsafe { bytes.add(headers_len) }
+            } else {
+                let (start, end) = self.data(len);
+                self.data = end;
+                start
+            };
+            // SAFETY: a slot holds any headers. They are copied, so that they cannot change
+            // between being checked and being used. The data ring's slack holds any payload.
+            let (headers, payload) = unsafe { (snapshot(bytes), Payload::new(start, len)) };
+            sink.deliver(&Packet { from, headers, payload });
+            self.slots = self.slots.wrapping_add(1);
+            if self.slots.wrapping_sub(first) == BATCH {
+                break;
+            }
+        }
+        if self.slots != first {
+            self.consumed()
+                .store(u64::from(self.data) << 32 | u64::from(self.slots), Ordering::Release);
+        }
+    }
+}
+
+/// # Safety
+/// `bytes` must be those of a slot.
+#[inline(always)]
+unsafe fn snapshot(bytes: NonNull<u8>) -> Headers {
+    // SAFETY: a slot holds any headers.
+    let headers = Headers(unsafe { bytes.cast().read() });
+    // Keeps the compiler from reading the slot again in place of the copy.
+    std::sync::atomic::compiler_fence(Ordering::SeqCst);
+    headers
+}

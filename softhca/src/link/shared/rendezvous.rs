@@ -1,0 +1,103 @@
+//! How one engine hands another a channel, without waiting for it.
+//!
+//! Each engine listens on an abstract Unix socket named after its port and shard, so nothing is left
+//! after a crash. A sender connects, passes the channel's files, and keeps the socket open: its
+//! closing tells each side that the other has gone. Both sides admit only their own user.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use super::channel::{Files, Receiver, Sender};
+
+/// Part of the socket's name, so that engines with different channel layouts never meet.
+const VERSION: u32 = 1;
+const BACKLOG: i32 = 256;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// One engine of one port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Name {
+    pub mac: [u8; 6],
+    pub shard: u8,
+}
+
+impl Name {
+    fn encode(self) -> [u8; 8] {
+        let [a, b, c, d, e, f] = self.mac;
+        [a, b, c, d, e, f, 0, self.shard]
+    }
+
+    fn decode([a, b, c, d, e, f, _, shard]: [u8; 8]) -> Self {
+        Self { mac: [a, b, c, d, e, f], shard }
+    }
+
+    pub fn socket_address(self) -> io::Result<SocketAddrUnix> {
+        let name = format!("spinverbs/{VERSION}/{:016x}", u64::from_be_bytes(self.encode()));
+        Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+    }
+}
+
+pub(super) fn listen(name: Name) -> io::Result<OwnedFd> {
+    let listener = socket()?;
+    net::bind(&listener, &name.socket_address()?)?;
+    net::listen(&listener, BACKLOG)?;
+    Ok(listener)
+}
+
+/// Opens a channel from `from` to `to`. Packets wait in it until `to` takes it up.
+pub(super) fn offer(from: Name, to: Name) -> io::Result<(Sender, OwnedFd)> {
+    let socket = socket()?;
+    net::connect(&socket, &to.socket_address()?)?;
+    check_user(&socket)?;
+    let (sender, files) = Sender::create()?;
+    let descriptors = [files.packets.as_fd(), files.progress.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    net::sendmsg(&socket, &[IoSlice::new(&from.encode())], &mut control, SendFlags::NOSIGNAL)?;
+    Ok((sender, socket))
+}
+
+/// The next caller, whose offer may not have arrived yet.
+pub(super) fn accept(listener: &OwnedFd) -> io::Result<OwnedFd> {
+    let socket = net::accept_with(listener, FLAGS)?;
+    check_user(&socket)?;
+    Ok(socket)
+}
+
+pub(super) fn take_offer(socket: &OwnedFd) -> io::Result<(Name, Receiver)> {
+    let mut name = [0; 8];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let message = net::recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut name)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?;
+    if let Some(RecvAncillaryMessage::ScmRights(mut files)) = control.drain().next()
+        && let (Some(packets), Some(progress)) = (files.next(), files.next())
+        && message.bytes == name.len()
+    {
+        return Ok((Name::decode(name), Receiver::open(&Files { packets, progress })?));
+    }
+    Err(io::ErrorKind::InvalidData.into())
+}
+
+fn socket() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
+}
+
+fn check_user(socket: &OwnedFd) -> io::Result<()> {
+    if net::sockopt::socket_peercred(socket)?.uid == rustix::process::geteuid() {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::PermissionDenied.into())
+    }
+}
