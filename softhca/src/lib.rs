@@ -1,1 +1,38 @@
 //! A software ConnectX: strict firmware, a queue engine and an RC and UD transport.
+//!
+//! From the PCI side it has a card's registers, commands, WQEs and CQEs. [`SoftHca`] offers it to a
+//! driver in the same process, and the `serve` feature offers it to a QEMU guest.
+//!
+//! It refuses what firmware refuses. Where a card would fail without a word it fails likewise, and
+//! also records a [`Violation`].
+//!
+//! ```
+//! use softhca::{Options, SoftHca};
+//!
+//! let card = SoftHca::new(Options::default());
+//! assert_eq!(pci::config::identity(&card)?.to_string(), "15b3:1017");
+//! assert_eq!(card.take_violations(), []);
+//! # Ok::<(), pci::Error>(())
+//! ```
+
+mod backplane;
+mod card;
+mod config;
+mod device;
+mod engine;
+mod firmware;
+mod iommu;
+mod key;
+mod link;
+mod options;
+#[cfg(feature = "serve")]
+pub mod serve;
+mod transport;
+
+pub use backplane::Violation;
+pub use card::Failure;
+pub use device::SoftHca;
+pub use engine::EngineOptions;
+pub use firmware::Allocations;
+pub use link::Loss;
+pub use options::{CommandOrder, Model, Options, PageBudget};

@@ -84,6 +84,11 @@ impl Capabilities {
         field.get(&self.roce.current)
     }
 
+    /// Whether an atomic's result is to be in the host's byte order, the only one implemented.
+    pub fn has_native_atomics(&self) -> bool {
+        atomic_caps::REQ_8B_ENDIANNESS_MODE.is_set(&self.atomic.current)
+    }
+
     pub fn checksum(&self) -> u32 {
         self.general(hca::CMDIF_CHECKSUM)
     }

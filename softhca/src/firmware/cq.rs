@@ -1,7 +1,7 @@
 //! Completion queues: firmware checks and numbers them, and an engine fills them.
 
 use mlx5::capability::cmd_hca_cap as hca;
-use mlx5::cqe::{cqe64, opcode};
+use mlx5::cqe::cqe64;
 use mlx5::firmware::more_cqc;
 use mlx5::object::{cqc, create_cq_in, create_cq_out, destroy_cq_in};
 
@@ -52,14 +52,6 @@ impl Firmware {
         let pages = PLACEMENT.locate(request.input, context, cqe64::LEN << log_size)?;
         let addresses = [pages[0], cqc::DBR_ADDR.get(context)];
         let (memory, record) = self.pin_queue(&pages, addresses[1])?;
-        let preset = |entry: &[u8]| {
-            cqe64::OWNER.is_set(entry) || cqe64::OPCODE.get(entry) == u32::from(opcode::INVALID)
-        };
-        if let Some(entry) =
-            self.first_unprepared::<{ cqe64::LEN }>(&pages, 1 << log_size, preset)?
-        {
-            self.report("a completion queue's entries are not preset", format!("entry {entry}"));
-        }
 
         let cq = Cq { users: 0, shard, uar, eq, memory: addresses };
         let number = self.objects.cqs.insert(cq, self.capabilities.limit(hca::LOG_MAX_CQ))?;

@@ -13,7 +13,7 @@ use mlx5::register::health_syndrome;
 use mlx5::register::uar::ADAPTER_PAGE_SIZE;
 
 use super::command::{Outcome, Reply, Request, build, returning};
-use super::refusal::{Fields, only, valid};
+use super::refusal::{Fields, Refusal, only, valid};
 use super::ring::Placement;
 use super::{Firmware, VECTORS};
 use crate::backplane::Event;
@@ -56,8 +56,7 @@ impl EventQueue {
                 detail,
             ));
         }
-        let offset = (self.produced % self.entries) as usize * eqe::LEN;
-        let address = self.pages[offset / ADAPTER_PAGE_SIZE] + (offset % ADAPTER_PAGE_SIZE) as u64;
+        let address = entry_address(&self.pages, (self.produced % self.entries) as usize);
         eqe::OWNER.set(entry, self.produced & self.entries != 0);
         self.produced = self.produced.wrapping_add(1);
         let (body, owner) = entry.split_at(eqe::LEN - 1);
@@ -82,6 +81,11 @@ impl EventQueue {
     }
 }
 
+fn entry_address(pages: &[u64], index: usize) -> u64 {
+    let offset = index * eqe::LEN;
+    pages[offset / ADAPTER_PAGE_SIZE] + (offset % ADAPTER_PAGE_SIZE) as u64
+}
+
 impl Firmware {
     pub(super) fn create_eq(&mut self, request: &Request) -> Outcome {
         let context = create_eq_in::EQ_CONTEXT_ENTRY.of(request.input);
@@ -93,10 +97,7 @@ impl Firmware {
         self.uar(uar)?;
         let entries = 1 << log_size;
         let pages = PLACEMENT.locate(request.input, context, entries * eqe::LEN)?;
-        let preset = |entry: &[u8]| eqe::OWNER.is_set(entry);
-        if let Some(entry) = self.first_unprepared::<{ eqe::LEN }>(&pages, entries, preset)? {
-            self.report("an event queue's owner bits are not preset", format!("entry {entry}"));
-        }
+        self.check_owner_bits(&pages, entries)?;
         let queue = EventQueue {
             users: 0,
             uar,
@@ -111,6 +112,20 @@ impl Firmware {
         let number = self.objects.eqs.insert(queue, self.capabilities.limit(hca::LOG_MAX_EQ))?;
         self.update_uar(uar, |uar| uar.users += 1);
         Ok(Reply::Now(returning(create_eq_out::EQ_NUMBER, number)))
+    }
+
+    /// The driver would take an entry whose owner bit is clear for an event.
+    fn check_owner_bits(&self, pages: &[u64], entries: usize) -> Result<(), Refusal> {
+        let mut entry = [0; eqe::LEN];
+        for index in 0..entries {
+            let read = self.backplane.iommu.read(entry_address(pages, index), &mut entry);
+            read.map_err(|fault| self.unreachable(fault))?;
+            if !eqe::OWNER.is_set(&entry) {
+                self.report("an event queue's owner bits are not preset", format!("entry {index}"));
+                break;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn destroy_eq(&mut self, request: &Request) -> Outcome {

@@ -84,7 +84,7 @@ impl Firmware {
     }
 
     /// Destroys whatever the driver has left. No engine is waited for, since its poller may be gone
-    /// for good; one that is stepped again reads its orders first.
+    /// for good.
     pub(super) fn release_everything(&mut self) {
         let objects = mem::take(&mut self.objects);
         self.abandoned_objects += objects.len();

@@ -51,27 +51,8 @@ impl Firmware {
         Ok((memory, iommu.pin_record(record).map_err(|fault| self.unreachable(fault))?))
     }
 
-    /// The first of a new queue's `entries` that the driver would take for the device's work.
-    pub(super) fn first_unprepared<const LEN: usize>(
-        &self,
-        pages: &[u64],
-        entries: usize,
-        prepared: impl Fn(&[u8]) -> bool,
-    ) -> Result<Option<usize>, Refusal> {
-        let mut bytes = [0; ADAPTER_PAGE_SIZE];
-        for (&page, first) in pages.iter().zip((0..entries).step_by(ADAPTER_PAGE_SIZE / LEN)) {
-            self.backplane.iommu.read(page, &mut bytes).map_err(|fault| self.unreachable(fault))?;
-            if let Some(at) =
-                bytes.chunks(LEN).take(entries - first).position(|entry| !prepared(entry))
-            {
-                return Ok(Some(first + at));
-            }
-        }
-        Ok(None)
-    }
-
     /// A card would accept the queue, and fault when it first used it.
-    fn unreachable(&self, fault: Unmapped) -> Refusal {
+    pub(super) fn unreachable(&self, fault: Unmapped) -> Refusal {
         self.report("a queue's memory is not mapped", fault.to_string());
         Refusal::bad_parameter(fault.to_string())
     }

@@ -57,17 +57,6 @@ impl Change<'_> {
             | Rights::REMOTE_WRITE.when(qpc::RWE.is_set(&self.next))
             | Rights::REMOTE_ATOMIC.when(qpc::RAE.is_set(&self.next))
     }
-
-    fn take_atomic_mode(&mut self) -> Result<(), Refusal> {
-        if qpc::RAE.is_set(self.given) {
-            let offered = atomic_mode::IB_SPEC..=atomic_mode::UP_TO_8B;
-            valid(
-                offered.contains(&self.take(qpc::ATOMIC_MODE)),
-                "atomics are enabled without a mode",
-            )?;
-        }
-        Ok(())
-    }
 }
 
 impl Firmware {
@@ -164,7 +153,23 @@ impl Firmware {
                 self.report("a QP field was set without its bit in the optional mask", name.into());
             }
         }
-        if mask & optional::RAE != 0 { change.take_atomic_mode() } else { Ok(()) }
+        if mask & optional::RAE != 0 { self.take_atomic_mode(change) } else { Ok(()) }
+    }
+
+    fn take_atomic_mode(&self, change: &mut Change) -> Result<(), Refusal> {
+        if !qpc::RAE.is_set(change.given) {
+            return Ok(());
+        }
+        let offered = atomic_mode::IB_SPEC..=atomic_mode::UP_TO_8B;
+        valid(
+            offered.contains(&change.take(qpc::ATOMIC_MODE)),
+            "atomics are enabled without a mode",
+        )?;
+        if !self.capabilities.has_native_atomics() {
+            let detail = "atomic_req_8B_endianness_mode is 0".into();
+            self.report("a card would return the results of atomics big-endian", detail);
+        }
+        Ok(())
     }
 
     fn init(&self, change: &mut Change) -> Result<Transition, Refusal> {
@@ -175,7 +180,7 @@ impl Firmware {
         for right in [qpc::RRE, qpc::RWE, qpc::RAE] {
             change.take(right);
         }
-        change.take_atomic_mode()?;
+        self.take_atomic_mode(change)?;
         ads::VHCA_PORT_NUM.set(qpc::PRIMARY_ADDRESS_PATH.of_mut(&mut change.next), PORT);
         Ok(Transition::Init {
             rights: change.rights(),
