@@ -198,3 +198,19 @@ async fn edit(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_a_host_with_64_kib_pages_a_uar_fills_one_unless_the_device_keeps_them_small() {
+        let page_of_uar_5 = |small: bool| {
+            let mut general = vec![0; cmd_hca_cap::LEN];
+            cmd_hca_cap::LOG_UAR_PAGE_SZ.set(&mut general, 4u32);
+            cmd_hca_cap::UAR_4K.set(&mut general, small);
+            Capabilities { general, roce: Vec::new(), atomic: Vec::new() }.doorbell_register(5).page
+        };
+        assert_eq!([false, true].map(page_of_uar_5), [0x5_0000, 0x5000]);
+    }
+}

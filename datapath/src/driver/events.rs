@@ -59,8 +59,8 @@ pub(super) struct EventQueue {
     entries: Dma,
     log_size: u32,
     uar: Uar,
-    /// Set once firmware has created the queue.
-    pub number: u32,
+    /// Present for as long as firmware may be told about the queue.
+    pub number: Option<u32>,
     consumed: u32,
 }
 
@@ -95,17 +95,18 @@ impl EventQueue {
             });
         // Types 0 to 63 are in the first of the mask's four words.
         Quad { offset: create_eq_in::EVENT_BITMASK.offset }.set(&mut create.input, mask);
-        Ok((Self { entries, log_size, uar, number: 0, consumed: 0 }, create))
+        Ok((Self { entries, log_size, uar, number: None, consumed: 0 }, create))
     }
 
     /// Passes a bounded number of new events to `handle`.
     pub fn poll(&mut self, bus: &Bus, mut handle: impl FnMut(Event)) {
+        let Some(number) = self.number else { return };
         let before = self.consumed;
         for entry in std::iter::from_fn(|| self.next_entry()).take(BUDGET) {
             decode(&entry).into_iter().for_each(&mut handle);
         }
         if self.consumed != before {
-            let word = eq_doorbell::EQ_NUMBER.place(self.number)
+            let word = eq_doorbell::EQ_NUMBER.place(number)
                 | eq_doorbell::CONSUMER_INDEX.place(self.consumed);
             bus.write_word(self.uar.register.page + uar::EQ_UPDATE, word);
         }

@@ -29,6 +29,7 @@ use super::objects::{Kind, Uar};
 use super::pages::FirmwarePages;
 use super::port::write_register;
 use super::queue::CommandQueue;
+use super::random;
 use super::service::Servicing;
 use super::wait::{next_turn, poll_once};
 
@@ -124,7 +125,7 @@ impl Firmware {
     async fn initialize(&self, capabilities: &Capabilities) -> Result<()> {
         let mut init = Command::new(opcode::INIT_HCA, init_hca_in::LEN);
         if capabilities.has(cmd_hca_cap::SW_OWNER_ID) {
-            init = init.within(init_hca_in::SW_OWNER_ID, fastrand::fill);
+            init = init.within(init_hca_in::SW_OWNER_ID, |id| random::generator().fill(id));
         }
         let teardown = Command::new(opcode::TEARDOWN_HCA, teardown_hca_in::LEN);
         self.execute_with_undo(init, teardown).await?;
@@ -146,10 +147,10 @@ impl Firmware {
         let uar = Uar::new(index, capabilities);
         self.on_teardown(Undo::Command(Kind::Uar.destroy(uar.index)));
 
-        let (mut events, create) = EventQueue::new(self.bus(), capabilities, uar)?;
+        let (events, create) = EventQueue::new(self.bus(), capabilities, uar)?;
+        self.servicing.keep_events(events);
         let number = create_eq_out::EQ_NUMBER.get(&self.execute(create).await?);
-        events.number = number;
-        self.servicing.start_events(events);
+        self.servicing.set_event_queue(Some(number));
         let destroy = Command::new(opcode::DESTROY_EQ, destroy_eq_in::LEN);
         self.on_teardown(Undo::DestroyEventQueue(destroy.with(destroy_eq_in::EQ_NUMBER, number)));
         Ok(number)
@@ -187,19 +188,13 @@ impl Firmware {
     }
 
     async fn stop_events(&self, destroy: Command) -> Result<()> {
-        // Firmware may write to the queue until it confirms, but must hear no more about it.
-        let events = self.servicing.stop_events();
-        let destroyed = async {
-            // The requests are finite now, and each answer has a deadline.
-            while self.servicing.is_serving_pages() {
-                self.bus().check_usable()?;
-                next_turn().await;
-            }
-            self.execute(destroy).await.map(drop)
-        };
-        let outcome = destroyed.await.map_err(|error| self.bus().fail(error));
-        drop(events);
-        outcome
+        self.servicing.set_event_queue(None);
+        // No more requests come, and each answer has a deadline.
+        while self.servicing.is_serving_pages() {
+            self.bus().check_usable()?;
+            next_turn().await;
+        }
+        self.execute(destroy).await.map(drop)
     }
 }
 

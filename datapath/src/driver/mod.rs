@@ -19,7 +19,10 @@ mod objects;
 mod pages;
 mod port;
 mod queue;
+mod random;
 mod service;
+#[cfg(all(test, feature = "soft"))]
+mod tests;
 mod wait;
 
 pub use attributes::{Attributes, is_connectx};

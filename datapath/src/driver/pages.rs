@@ -21,6 +21,8 @@ use super::wait::Deadline;
 
 /// The most pages that firmware can return in one command.
 const MOST_RETURNED: u32 = 50_000;
+/// The pages asked for at a time during teardown, as by Linux: twelve mailbox blocks of them.
+const RECLAIM_BATCH: u32 = 768;
 
 /// Firmware's wish for `count` more pages or, if that is negative, to be rid of some.
 #[derive(Clone, Copy)]
@@ -84,7 +86,7 @@ impl FirmwarePages {
         let limit = self.queue.bus.timeouts.reclaim_pages;
         let mut deadline = Deadline::after(limit);
         while let Some((function_id, count)) = self.outstanding() {
-            if self.take_back(function_id, count).await? > 0 {
+            if self.take_back(function_id, count.min(RECLAIM_BATCH)).await? > 0 {
                 deadline = Deadline::after(limit);
             } else if deadline.has_passed() {
                 return Err(DeviceError::Timeout { what: "returning its pages", waited: limit });

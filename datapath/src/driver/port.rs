@@ -1,7 +1,7 @@
 //! Making an Ethernet port carry RoCE v2: its addresses, its two MTUs and its link.
 //!
-//! A physical function owns the port. A virtual one owns only its virtual port, and takes the rest
-//! as the host has set it.
+//! A physical function owns the port. A virtual one owns only its virtual port: it may ask for a
+//! larger MTU, and otherwise takes the port as the host has set it.
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
@@ -23,6 +23,7 @@ use super::command::{Command, set_mac};
 use super::config::DriverConfig;
 use super::error::{DeviceError, Result, require};
 use super::firmware::Firmware;
+use super::random;
 use super::wait::{Deadline, pause};
 
 /// Each function has one port, whichever of the card's it is.
@@ -98,14 +99,15 @@ impl PortSetup<'_> {
         let mut pmtu = [0; pmtu_reg::LEN];
         pmtu_reg::LOCAL_PORT.set(&mut pmtu, PORT);
         let limits = self.read_register(register_id::PMTU, &pmtu).await?;
-        let mtu = if self.is_virtual {
-            choose(pmtu_reg::OPER_MTU.get(&limits))?
-        } else {
-            let mtu = choose(pmtu_reg::MAX_MTU.get(&limits))?;
+        let mut mtu = choose(pmtu_reg::MAX_MTU.get(&limits))?;
+        let current = pmtu_reg::OPER_MTU.get(&limits);
+        if !self.is_virtual || current < mtu + FRAMING_LEN {
             pmtu_reg::ADMIN_MTU.set(&mut pmtu, mtu + FRAMING_LEN);
-            self.firmware.execute(write_register(register_id::PMTU, &pmtu)).await?;
-            mtu
-        };
+            match self.firmware.execute(write_register(register_id::PMTU, &pmtu)).await {
+                Err(DeviceError::Refused { .. }) if self.is_virtual => mtu = choose(current)?,
+                outcome => drop(outcome?),
+            }
+        }
         self.firmware.execute(modify_vport(select::MTU, vport::MTU, mtu + FRAMING_LEN)).await?;
         Ok(mtu)
     }
@@ -239,7 +241,7 @@ const LOCALLY_ADMINISTERED: u8 = 0x02;
 
 fn random_mac() -> [u8; 6] {
     let mut mac = [LOCALLY_ADMINISTERED; 6];
-    fastrand::fill(&mut mac[1..]);
+    random::generator().fill(&mut mac[1..]);
     mac
 }
 

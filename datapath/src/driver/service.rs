@@ -47,13 +47,16 @@ impl Servicing {
         lock(&self.duties).health = Some(Health::new());
     }
 
-    pub fn start_events(&self, events: EventQueue) {
+    /// Keeps the queue, and so its memory, until the device has been stopped.
+    pub fn keep_events(&self, events: EventQueue) {
         lock(&self.duties).events = Some(events);
     }
 
-    /// Stops reading the event queue, and hands it over.
-    pub fn stop_events(&self) -> Option<EventQueue> {
-        lock(&self.duties).events.take()
+    /// Starts reading the queue, given the number that firmware knows it by, or stops.
+    pub fn set_event_queue(&self, number: Option<u32>) {
+        if let Some(events) = &mut lock(&self.duties).events {
+            events.number = number;
+        }
     }
 
     pub fn is_serving_pages(&self) -> bool {
