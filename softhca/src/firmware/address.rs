@@ -42,7 +42,7 @@ pub(super) struct Gid {
     pub address: Ipv6Addr,
     pub mac: Mac,
     /// Whether a peer can make sense of packets that are built from it.
-    usable: bool,
+    pub usable: bool,
 }
 
 impl Addresses {

@@ -16,8 +16,8 @@ use crate::engine::order::{Answer, Ticket};
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// The slots whose doorbell has been rung, and which are yet to be fetched.
-    rung: u32,
+    /// The slots whose doorbell has been rung, in that order, and which are yet to be fetched.
+    rung: Vec<u32>,
     /// The slots that firmware has fetched and not handed back.
     held: u32,
     hang_next: bool,
@@ -49,7 +49,11 @@ enum Wait {
 
 impl Queue {
     pub fn ring(&mut self, slots: u32) {
-        self.rung |= slots;
+        for slot in (0..interface::MAX_COMMANDS).filter(|slot| slots & 1 << slot != 0) {
+            if !self.rung.contains(&slot) {
+                self.rung.push(slot);
+            }
+        }
     }
 
     pub fn is_stalled_for_pages(&self) -> bool {
@@ -64,11 +68,8 @@ impl Firmware {
 
     /// Gives every command a turn, and answers whether any is still pending.
     pub(super) fn advance_commands(&mut self) -> bool {
-        let rung = mem::take(&mut self.queue.rung);
-        if rung != 0 {
-            for slot in (0..interface::MAX_COMMANDS).filter(|slot| rung & 1 << slot != 0) {
-                self.fetch(slot);
-            }
+        for slot in mem::take(&mut self.queue.rung) {
+            self.fetch(slot);
         }
         for mut command in mem::take(&mut self.queue.pending) {
             let due = self.is_running() && command.fetched.elapsed() >= self.options.command_delay;

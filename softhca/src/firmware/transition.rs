@@ -241,6 +241,9 @@ impl Firmware {
                 format!("{mtu}, where {max_mtu} fits"),
             );
         }
+        if !source.usable {
+            return Ok(Mac::default());
+        }
         let flaws = [
             (!ads::HOP_LIMIT.is_set(path), "a path's hop limit is 0"),
             (!is_unicast(remote_mac), "a path has no remote MAC"),

@@ -151,3 +151,65 @@ impl ServerBackend for Backend {
         Ok(())
     }
 }
+
+/// The crate's client sends only writable maps that have a file, and never unmaps everything.
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::thread;
+
+    use super::*;
+    use crate::backplane::Backplane;
+    use crate::card::Card;
+    use crate::{Options, Violation};
+
+    const PAGE: u64 = 4096;
+
+    /// Runs `client` against a device, with a read-only file of four pages.
+    fn session(
+        client: impl FnOnce(&mut Backend, &Backplane, &dyn Fn() -> Option<File>),
+    ) -> Vec<Violation> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, [7; 4 * PAGE as usize]).unwrap();
+        let backplane = Arc::<Backplane>::default();
+        let mut card = Card::new(Options::default(), backplane.clone());
+        let engine = card.firmware.start_common_engine().unwrap();
+        let device = Device { card, engine, backplane: backplane.clone() };
+        let (sender, jobs) = mpsc::sync_channel(1);
+        let mut violations = Vec::new();
+        thread::scope(|scope| {
+            scope.spawn(|| device.run(jobs, |violation| violations.push(violation)));
+            client(&mut Backend::new(sender), &backplane, &|| File::open(&file).ok());
+        });
+        violations
+    }
+
+    #[test]
+    fn a_read_only_map_is_only_read_and_a_map_without_a_file_is_skipped() {
+        let violations = session(|backend, backplane, open| {
+            backend.dma_map(DmaMapFlags::READ, PAGE, PAGE, PAGE, open()).unwrap();
+            backend.dma_map(DmaMapFlags::READ, 0, 2 * PAGE, PAGE, None).unwrap();
+            backend.call(|_| ()).unwrap();
+            let mut byte = [0];
+            assert_eq!((backplane.iommu.read(PAGE, &mut byte), byte), (Ok(()), [7]));
+            assert!(backplane.iommu.write(PAGE, &byte).is_err());
+            assert!(backplane.iommu.read(2 * PAGE, &mut byte).is_err());
+
+            backend
+                .dma_unmap(DmaUnmapFlags::from_bits_retain(VFIO_DMA_UNMAP_FLAG_ALL), 0, 0)
+                .unwrap();
+            assert!(backplane.iommu.read(PAGE, &mut byte).is_err());
+        });
+        assert_eq!(violations, []);
+    }
+
+    #[test]
+    fn a_map_that_cannot_be_honoured_is_reported() {
+        let violations = session(|backend, _, open| {
+            backend.dma_map(DmaMapFlags::READ, 3 * PAGE, PAGE, 2 * PAGE, open()).unwrap();
+            backend.dma_map(DmaMapFlags::READ, 1, PAGE, PAGE, open()).unwrap();
+            backend.dma_map(DmaMapFlags::READ_WRITE, 0, PAGE, PAGE, open()).unwrap();
+        });
+        assert_eq!(violations.len(), 3);
+    }
+}

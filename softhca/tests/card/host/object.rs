@@ -1,0 +1,344 @@
+//! Making queues and keys, and sending through them.
+
+use mlx5::command::opcode;
+use mlx5::cqe::{self, cqe64};
+use mlx5::event::{create_eq_in, create_eq_out, eqc, eqe, event_type};
+use mlx5::object::*;
+use mlx5::qp::*;
+use mlx5::wqe::{self, control, data, size};
+use mlx5::{Bits, Quad};
+
+use super::{Bus, Eq, GID, Host, Outcome, PAGE, input};
+
+/// Each QP has a page of one-segment receive WQEs, then a page of send blocks.
+const LOG_RECEIVE_WQES: u32 = 8;
+const LOG_SEND_BLOCKS: u32 = 6;
+const LOG_CQES: u32 = 7;
+
+/// The edit that changes nothing.
+pub fn keep(_: &mut [u8]) {}
+
+/// The edit that sets these fields.
+pub fn set(values: &[(Bits, u32)]) -> impl Fn(&mut [u8]) {
+    move |bytes| values.iter().for_each(|&(field, value)| field.set(bytes, value))
+}
+
+/// The edit of a QP context that sets these fields of its path.
+pub fn on_path(values: &[(Bits, u32)]) -> impl Fn(&mut [u8]) {
+    move |context| set(values)(qpc::PRIMARY_ADDRESS_PATH.of_mut(context))
+}
+
+/// A QP with a CQ of its own.
+#[derive(Clone, Copy)]
+pub struct Qp {
+    pub number: u32,
+    pub uar: u32,
+    pub cq: u32,
+    pub send_queue: u64,
+    receive_queue: u64,
+    record: u64,
+    entries: u64,
+    sent: u32,
+    received: u32,
+    completed: u32,
+}
+
+/// Two connected QPs, and a key to a page for each.
+pub struct Path {
+    pub sender: Qp,
+    pub receiver: Qp,
+    pub key: u32,
+    pub source: u64,
+    pub target: u64,
+}
+
+fn with_pages(mut input: Vec<u8>, start: u64, len: usize) -> Vec<u8> {
+    input.extend((start..start + len as u64).step_by(PAGE).flat_map(u64::to_be_bytes));
+    input
+}
+
+impl<B: Bus> Host<B> {
+    /// Makes an event queue for every event but the completion of commands. The edit is to its memory.
+    pub fn create_eq(&mut self, log_size: u32, edit: impl FnOnce(&mut [u8])) -> Outcome<Eq> {
+        let mut entries = vec![0; eqe::LEN << log_size];
+        entries.chunks_mut(eqe::LEN).for_each(|entry| eqe::OWNER.set(entry, true));
+        edit(&mut entries);
+        let address = self.memory.allocate(entries.len());
+        self.memory.write(address, &entries);
+        let mut input = input(opcode::CREATE_EQ, create_eq_in::LEN, &[]);
+        set(&[(eqc::LOG_EQ_SIZE, log_size), (eqc::UAR_PAGE, self.uar)])(
+            create_eq_in::EQ_CONTEXT_ENTRY.of_mut(&mut input),
+        );
+        let mask =
+            (0..64).filter(|&kind| event_type::name(kind).is_some()).map(|kind| 1 << kind).sum();
+        Quad { offset: create_eq_in::EVENT_BITMASK.offset }.set(&mut input, mask);
+        let number =
+            create_eq_out::EQ_NUMBER.get(&self.run(&with_pages(input, address, entries.len()))?);
+        Ok(Eq { number, address, entries: 1 << log_size, consumed: 0 })
+    }
+
+    /// The input for a key to `len` bytes at `iova`, under the same addresses, with every right.
+    pub fn key_input(&self, iova: u64, len: u64) -> Vec<u8> {
+        let first_page = iova - iova % PAGE as u64;
+        let pairs = (iova + len - first_page).div_ceil(2 * PAGE as u64) as u32;
+        let size = [(create_mkey_in::TRANSLATIONS_OCTWORD_ACTUAL_SIZE, pairs)];
+        let mut input = input(opcode::CREATE_MKEY, create_mkey_in::LEN, &size);
+        let context = create_mkey_in::MEMORY_KEY_MKEY_ENTRY.of_mut(&mut input);
+        [mkc::LR, mkc::LW, mkc::RR, mkc::RW, mkc::A]
+            .iter()
+            .for_each(|right| right.set(context, true));
+        set(&[
+            (mkc::ACCESS_MODE_1_0, access_mode::MTT),
+            (mkc::QPN, 0xff_ffff),
+            (mkc::MKEY_7_0, 0x5a),
+            (mkc::PD, self.domain),
+            (mkc::TRANSLATIONS_OCTWORD_SIZE, pairs),
+            (mkc::LOG_PAGE_SIZE, PAGE.ilog2()),
+        ])(context);
+        mkc::START_ADDR.set(context, iova);
+        mkc::LENGTH.set(context, len);
+        with_pages(input, first_page, pairs as usize * 2 * PAGE)
+    }
+
+    pub fn create_key(
+        &mut self,
+        iova: u64,
+        len: u64,
+        edit: impl FnOnce(&mut [u8]),
+    ) -> Outcome<u32> {
+        let mut input = self.key_input(iova, len);
+        edit(create_mkey_in::MEMORY_KEY_MKEY_ENTRY.of_mut(&mut input));
+        Ok(create_mkey_out::MKEY_INDEX.get(&self.run(&input)?) << 8 | 0x5a)
+    }
+
+    /// The input for a key to the host's first page.
+    pub fn any_key_input(&self) -> Vec<u8> {
+        self.key_input(self.memory.iova, PAGE as u64)
+    }
+
+    pub fn destroy_key(&mut self, key: u32) -> Outcome {
+        self.short(opcode::DESTROY_MKEY, &[(destroy_mkey_in::MKEY_INDEX, key >> 8)])
+    }
+
+    /// The input for a CQ, and where its entries lie.
+    pub fn cq_input(&mut self) -> (Vec<u8>, u64) {
+        let len = cqe64::LEN << LOG_CQES;
+        let address = self.memory.allocate(len);
+        let mut entry = [0; cqe64::LEN];
+        set(&[(cqe64::OPCODE, cqe::opcode::INVALID.into()), (cqe64::OWNER, 1)])(&mut entry);
+        self.memory.write(address, &entry.repeat(1 << LOG_CQES));
+        let mut input = input(opcode::CREATE_CQ, create_cq_in::LEN, &[]);
+        let context = create_cq_in::CQ_CONTEXT.of_mut(&mut input);
+        set(&[
+            (cqc::LOG_CQ_SIZE, LOG_CQES),
+            (cqc::UAR_PAGE, self.uar),
+            (cqc::C_EQN_OR_APU_ELEMENT, self.eq.number),
+        ])(context);
+        cqc::DBR_ADDR.set(context, self.memory.allocate(PAGE));
+        (with_pages(input, address, len), address)
+    }
+
+    /// Makes a CQ, and answers its number and where its entries lie.
+    pub fn create_cq(&mut self, edit: impl FnOnce(&mut [u8])) -> Outcome<(u32, u64)> {
+        let (mut input, address) = self.cq_input();
+        edit(create_cq_in::CQ_CONTEXT.of_mut(&mut input));
+        Ok((create_cq_out::CQN.get(&self.run(&input)?), address))
+    }
+
+    /// The input for an RC QP, and the QP but for its number.
+    pub fn qp_input(&mut self) -> (Vec<u8>, Qp) {
+        let (cq, entries) = self.create_cq(keep).unwrap();
+        let (receive_queue, record) = (self.memory.allocate(2 * PAGE), self.memory.allocate(PAGE));
+        let mut input = input(opcode::CREATE_QP, create_qp_in::LEN, &[]);
+        let context = create_qp_in::QPC.of_mut(&mut input);
+        set(&[
+            (qpc::PM_STATE, pm_state::MIGRATED),
+            (qpc::PD, self.domain),
+            (qpc::UAR_PAGE, self.uar),
+            (qpc::CQN_SND, cq),
+            (qpc::CQN_RCV, cq),
+            (qpc::LOG_RQ_SIZE, LOG_RECEIVE_WQES),
+            (qpc::LOG_SQ_SIZE, LOG_SEND_BLOCKS),
+            (qpc::TS_FORMAT, ts_format::DEFAULT),
+        ])(context);
+        qpc::DBR_ADDR.set(context, record);
+        let send_queue = receive_queue + PAGE as u64;
+        let qp = Qp {
+            number: 0,
+            uar: self.uar,
+            cq,
+            send_queue,
+            receive_queue,
+            record,
+            entries,
+            sent: 0,
+            received: 0,
+            completed: 0,
+        };
+        (with_pages(input, receive_queue, 2 * PAGE), qp)
+    }
+
+    pub fn create_qp(&mut self, edit: impl FnOnce(&mut [u8])) -> Outcome<Qp> {
+        let (mut input, qp) = self.qp_input();
+        edit(create_qp_in::QPC.of_mut(&mut input));
+        Ok(Qp { number: create_qp_out::QPN.get(&self.run(&input)?), ..qp })
+    }
+
+    /// Runs a command that takes only a QP's number.
+    pub fn on_qp(&mut self, opcode: u32, qp: Qp) -> Outcome {
+        self.short(opcode, &[(qp_number_in::QPN, qp.number)])
+    }
+
+    pub fn destroy_qp_and_cq(&mut self, qp: Qp) {
+        self.on_qp(opcode::DESTROY_QP, qp).unwrap();
+        self.short(opcode::DESTROY_CQ, &[(destroy_cq_in::CQN, qp.cq)]).unwrap();
+    }
+
+    pub fn query_qp(&mut self, qp: Qp) -> Vec<u8> {
+        let input = input(opcode::QUERY_QP, qp_number_in::LEN, &[(qp_number_in::QPN, qp.number)]);
+        query_qp_out::QPC.of(&self.query(&input, query_qp_out::LEN).unwrap()).to_vec()
+    }
+
+    pub fn modify_qp(
+        &mut self,
+        opcode: u32,
+        qp: Qp,
+        mask: u32,
+        edit: impl FnOnce(&mut [u8]),
+    ) -> Outcome {
+        let header = [(modify_qp_in::QPN, qp.number), (modify_qp_in::OPT_PARAM_MASK, mask)];
+        let mut input = input(opcode, modify_qp_in::LEN, &header);
+        edit(modify_qp_in::QPC.of_mut(&mut input));
+        self.run(&input)
+    }
+
+    pub fn rst2init(&mut self, qp: Qp, edit: impl FnOnce(&mut [u8])) -> Outcome {
+        self.modify_qp(opcode::RST2INIT_QP, qp, 0, |context| {
+            on_path(&[(ads::VHCA_PORT_NUM, 1)])(context);
+            edit(context);
+        })
+    }
+
+    /// Points `qp` at another QP of this card.
+    pub fn init2rtr(
+        &mut self,
+        qp: Qp,
+        peer: Qp,
+        mask: u32,
+        edit: impl FnOnce(&mut [u8]),
+    ) -> Outcome {
+        let mac = self.mac;
+        self.modify_qp(opcode::INIT2RTR_QP, qp, mask, |context| {
+            set(&[
+                (qpc::MTU, 3),
+                (qpc::LOG_MSG_MAX, 30),
+                (qpc::REMOTE_QPN, peer.number),
+                (qpc::MIN_RNR_NAK, 1),
+            ])(context);
+            on_path(&[(ads::VHCA_PORT_NUM, 1), (ads::HOP_LIMIT, 64), (ads::UDP_SPORT, 0xc123)])(
+                context,
+            );
+            let path = qpc::PRIMARY_ADDRESS_PATH.of_mut(context);
+            ads::RGID_RIP.of_mut(path).copy_from_slice(&GID);
+            path[ads::RMAC_47_32.offset + 2..].copy_from_slice(&mac);
+            edit(context);
+        })
+    }
+
+    pub fn rtr2rts(&mut self, qp: Qp, edit: impl FnOnce(&mut [u8])) -> Outcome {
+        self.modify_qp(opcode::RTR2RTS_QP, qp, 0, |context| {
+            set(&[(qpc::RETRY_COUNT, 7), (qpc::RNR_RETRY, 7), (qpc::LOG_ACK_REQ_FREQ, 8)])(context);
+            on_path(&[(ads::ACK_TIMEOUT, 14)])(context);
+            edit(context);
+        })
+    }
+
+    /// A QP in the INIT state.
+    pub fn fresh_qp(&mut self) -> Qp {
+        let qp = self.create_qp(keep).unwrap();
+        self.rst2init(qp, keep).unwrap();
+        qp
+    }
+
+    /// Connects two new QPs. The edit is to both their INIT2RTR commands.
+    pub fn connect(&mut self, mask: u32, edit: impl Fn(&mut [u8])) -> Path {
+        let (sender, receiver) = (self.fresh_qp(), self.fresh_qp());
+        for (qp, peer) in [(sender, receiver), (receiver, sender)] {
+            self.init2rtr(qp, peer, mask, &edit).unwrap();
+            self.rtr2rts(qp, keep).unwrap();
+        }
+        let source = self.memory.allocate(2 * PAGE);
+        self.memory.write(source, &[0x77; PAGE]);
+        let key = self.create_key(source, 2 * PAGE as u64, keep).unwrap();
+        Path { sender, receiver, key, source, target: source + PAGE as u64 }
+    }
+
+    /// Puts a signalled SEND of `len` bytes and its receive in their rings, and answers the doorbell.
+    pub fn post_send(&mut self, path: &mut Path, len: u32) -> [u8; 8] {
+        let receiver = &mut path.receiver;
+        let address = receiver.receive_queue + u64::from(receiver.received) * size::SEGMENT as u64;
+        self.memory.write(address, &segment(path.key, path.target, PAGE as u32));
+        receiver.received += 1;
+        self.memory.write(receiver.record, &receiver.received.to_be_bytes());
+        self.post_wqe(&mut path.sender, wqe::opcode::SEND, &segment(path.key, path.source, len))
+    }
+
+    /// Sends `len` bytes, and answers the syndrome of the sender's completion.
+    pub fn send(&mut self, path: &mut Path, len: u32) -> u8 {
+        let doorbell = self.post_send(path, len);
+        self.bus.ring(path.sender.uar as usize * PAGE, doorbell);
+        self.completion(&mut path.sender)
+    }
+
+    /// Writes 8 bytes to the receiver's page, and answers likewise.
+    pub fn write_remote(&mut self, path: &mut Path) -> u8 {
+        let mut segments = vec![0; wqe::remote::LEN];
+        wqe::remote::RADDR.set(&mut segments, path.target);
+        wqe::remote::RKEY.set(&mut segments, path.key);
+        segments.extend(segment(path.key, path.source, 8));
+        let doorbell = self.post_wqe(&mut path.sender, wqe::opcode::RDMA_WRITE, &segments);
+        self.bus.ring(path.sender.uar as usize * PAGE, doorbell);
+        self.completion(&mut path.sender)
+    }
+
+    /// Waits for the QP's next completion, and answers its syndrome, or 0.
+    #[track_caller]
+    pub fn completion(&mut self, qp: &mut Qp) -> u8 {
+        self.until(|host| host.poll_cq(qp))
+    }
+
+    pub fn poll_cq(&self, qp: &mut Qp) -> Option<u8> {
+        let entry =
+            self.memory.read(qp.entries + u64::from(qp.completed) * cqe64::LEN as u64, cqe64::LEN);
+        let syndrome = match cqe64::OPCODE.get(&entry) as u8 {
+            cqe::opcode::INVALID => return None,
+            cqe::opcode::REQ_ERR | cqe::opcode::RESP_ERR => cqe::error::SYNDROME.get(&entry) as u8,
+            _ => 0,
+        };
+        qp.completed += 1;
+        Some(syndrome)
+    }
+
+    fn post_wqe(&mut self, qp: &mut Qp, opcode: u8, segments: &[u8]) -> [u8; 8] {
+        let mut bytes = [&[0; control::LEN], segments].concat();
+        let count = (bytes.len() / size::SEGMENT) as u32;
+        set(&[
+            (control::INDEX, qp.sent),
+            (control::OPCODE, opcode.into()),
+            (control::QPN, qp.number),
+            (control::DS, count),
+            (control::FM_CE_SE, wqe::flag::CQ_UPDATE.into()),
+        ])(&mut bytes);
+        self.memory.write(qp.send_queue + u64::from(qp.sent) * size::BLOCK as u64, &bytes);
+        qp.sent += 1;
+        self.memory.write(qp.record + 4 * wqe::record::SND_DBR as u64, &qp.sent.to_be_bytes());
+        *bytes.first_chunk().unwrap()
+    }
+}
+
+fn segment(key: u32, address: u64, len: u32) -> [u8; data::LEN] {
+    let mut bytes = [0; data::LEN];
+    set(&[(data::BYTE_COUNT, len), (data::LKEY, key)])(&mut bytes);
+    data::ADDR.set(&mut bytes, address);
+    bytes
+}

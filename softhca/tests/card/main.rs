@@ -1,0 +1,16 @@
+//! The card, driven from the PCI side by a raw host that first does the right thing and then makes
+//! each mistake that a lenient model would let through.
+
+mod capabilities;
+mod commands;
+mod events;
+mod function;
+mod host;
+mod keys;
+mod lifecycle;
+mod objects;
+mod pages;
+mod port;
+mod queues;
+mod served;
+mod transitions;
