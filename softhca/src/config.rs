@@ -28,6 +28,7 @@ const DEVICE_CAPABILITIES: u16 = EXPRESS + 0x04;
 const DEVICE_CONTROL: u16 = EXPRESS + 0x08;
 const LINK_CAPABILITIES: u16 = EXPRESS + 0x0c;
 const LINK_STATUS: u16 = EXPRESS + 0x12;
+const LINK_CAPABILITIES_2: u16 = EXPRESS + 0x2c;
 
 const EXPRESS_ID: u32 = 0x10;
 const VERSION_2_ENDPOINT: u32 = 2;
@@ -35,6 +36,7 @@ const FLR_CAPABLE: u32 = 1 << 28;
 const INITIATE_FLR: u16 = 1 << 15;
 const READ_REQUESTS_OF_512: u32 = 2 << 12;
 const GEN_3_BY_16: u32 = 16 << 4 | 3;
+const GENS_1_TO_3: u32 = 0b1110;
 
 // The MSI-X capability. Its table and its pending bits lie in BAR 0.
 const MSIX: u16 = 0x9c;
@@ -72,6 +74,7 @@ impl ConfigSpace {
             (DEVICE_CONTROL, READ_REQUESTS_OF_512, (!INITIATE_FLR).into()),
             (LINK_CAPABILITIES, GEN_3_BY_16, 0),
             (LINK_STATUS, GEN_3_BY_16, 0),
+            (LINK_CAPABILITIES_2, GENS_1_TO_3, 0),
             (MSIX, (VECTORS - 1) << 16 | MSIX_ID, MSIX_ENABLE_AND_MASK),
             (MSIX_TABLE, TABLE_OFFSET, 0),
             (MSIX_PENDING, PENDING_OFFSET, 0),

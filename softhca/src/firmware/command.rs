@@ -5,7 +5,7 @@
 
 use mlx5::Bits;
 use mlx5::capability::{query_hca_cap_in, query_hca_cap_out, set_hca_cap_in};
-use mlx5::command::{cmd_in, opcode, status};
+use mlx5::command::{cmd_in, cmd_out, opcode, status};
 use mlx5::event::{create_eq_in, destroy_eq_in};
 use mlx5::firmware::{more_query_nic_vport_context_in, more_query_q_counter_in};
 use mlx5::lifecycle::{
@@ -152,8 +152,12 @@ const NOT_INITIALIZED: &[Phase] = &[Phase::Disabled, Phase::Enabled];
 
 fn function_command(code: u32) -> Option<Form> {
     Some(match code {
-        opcode::ENABLE_HCA => Form::of(Firmware::enable_hca).during(NOT_INITIALIZED),
-        opcode::DISABLE_HCA => Form::of(Firmware::disable_hca).during(SETTING_UP),
+        opcode::ENABLE_HCA => {
+            Form::of(Firmware::enable_hca).during(NOT_INITIALIZED).output(cmd_out::LEN)
+        }
+        opcode::DISABLE_HCA => {
+            Form::of(Firmware::disable_hca).during(SETTING_UP).output(cmd_out::LEN)
+        }
         opcode::QUERY_ISSI => {
             Form::of(Firmware::query_issi).during(ENABLED).output(query_issi_out::LEN)
         }

@@ -157,3 +157,11 @@ fn a_function_that_was_disabled_starts_again_without_a_reset_as_under_linux() {
     host.raise_port();
     send_and_close(host);
 }
+
+#[test]
+fn enabling_and_disabling_need_only_the_12_bytes_of_output_that_linux_gives() {
+    let mut host = Host::attached(Options::default());
+    for code in [opcode::ENABLE_HCA, opcode::DISABLE_HCA] {
+        host.query(&input(code, 16, &[]), 12).unwrap();
+    }
+}
