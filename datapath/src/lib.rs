@@ -1,1 +1,64 @@
-//! A kernel-bypass RDMA datapath for ConnectX.
+//! A kernel-bypass RDMA datapath for ConnectX, with a software ConnectX for machines that have none.
+//!
+//! A [`Device`] is shared. A [`Poller`] belongs to one thread, and owns its QPs and [`Buffer`]s.
+//! Posting a [`Request`] moves its buffer to the device, and its [`Completion`] gives it back, so
+//! nothing here needs `unsafe`.
+//!
+//! ```
+//! use spinverbs::{Device, QpConfig, Queue, Request};
+//!
+//! let mut poller = Device::open("soft")?.poller()?;
+//! let client = poller.create_qp(&QpConfig::default())?;
+//! let server = poller.create_qp(&QpConfig::default())?;
+//! poller.connect(client, &poller.endpoint(server)?)?;
+//! poller.connect(server, &poller.endpoint(client)?)?;
+//!
+//! poller.post(client, Request::send(b"hello"))?;
+//! loop {
+//!     let Some(completion) = poller.poll() else { continue };
+//!     completion.check()?;
+//!     if completion.queue() == Queue::Send {
+//!         continue;
+//!     }
+//!     if completion.qp() == client {
+//!         assert_eq!(completion.bytes(), b"hello");
+//!         break;
+//!     }
+//!     let message = completion.into_buffer().expect("a receive has a buffer");
+//!     poller.post(server, Request::send(message))?;
+//! }
+//! # Ok::<(), spinverbs::Error>(())
+//! ```
+//!
+//! The driver is written for ConnectX-5, 6 and 7, and has not run on a physical card.
+
+mod address;
+mod buffer;
+mod completion;
+mod cores;
+mod device;
+mod driver;
+mod error;
+mod poller;
+mod request;
+mod ring;
+
+pub use address::{Destination, Endpoint, Remote, RemoteWindow};
+pub use buffer::Buffer;
+pub use completion::{Completion, Opcode, Queue, Sender, Status};
+pub use cores::{available_cores, check_cores, pin_to_core};
+pub use device::Device;
+pub use driver::{
+    Access, Attributes, DeviceError, DriverConfig, Timeouts, TransportCounters, is_connectx,
+};
+pub use error::{Error, PostError, Refused};
+pub use hugepages::{PageSize, Pages};
+pub use pci;
+pub use poller::{
+    Burst, Controller, Domain, Event, Pending, Poller, PollerConfig, Qp, QpConfig, QpState,
+    ReceiveBurst, Receives, Service, Signalling, Statistics, Window,
+};
+pub use request::{Payload, Request};
+pub use ring::DoorbellMode;
+#[cfg(feature = "soft")]
+pub use softhca;

@@ -6,7 +6,7 @@ use crossbeam_queue::SegQueue;
 
 use super::attributes::{Attributes, Model};
 use super::bus::Bus;
-use super::config::{DriverConfig, Timeouts};
+use super::config::DriverConfig;
 use super::error::{DeviceError, Result};
 use super::events::{AsyncEvent, Subject};
 use super::firmware::Firmware;
@@ -54,10 +54,6 @@ impl Hca {
 
     pub fn commands(&self) -> &Commands {
         &self.commands
-    }
-
-    pub fn timeouts(&self) -> &Timeouts {
-        &self.firmware.bus().timeouts
     }
 
     /// Allocates zeroed memory on the device's node. It may outlive the device.

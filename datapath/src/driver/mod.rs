@@ -32,7 +32,10 @@ pub(crate) use events::{AsyncEvent, Subject};
 pub(crate) use hca::Hca;
 pub(crate) use memory::Dma;
 pub use objects::{Access, TransportCounters};
+#[cfg(test)]
+pub(crate) use objects::QpStatus;
 pub(crate) use objects::{
-    Commands, CqParameters, HOP_LIMIT, InitParameters, PathParameters, QpParameters, QpStatus,
+    Commands, CqParameters, HOP_LIMIT, InitParameters, PathParameters, QpParameters,
     SendParameters, Service, Uar, udp_source_port,
 };
+pub(crate) use wait::{Deadline, next_turn, poll_once};

@@ -10,7 +10,7 @@ const LONGEST_GAP: Duration = Duration::from_millis(100);
 
 /// A limit on time spent waiting. Time spent elsewhere hardly counts, since a device that runs on
 /// the waiter's core makes no progress then.
-pub(super) struct Deadline {
+pub(crate) struct Deadline {
     left: Duration,
     last_look: Instant,
 }
@@ -31,7 +31,7 @@ impl Deadline {
     }
 }
 
-pub(super) fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
+pub(crate) fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))
 }
 
@@ -49,7 +49,7 @@ pub(super) async fn pause(duration: Duration) {
 }
 
 /// Is pending once.
-pub(super) async fn next_turn() {
+pub(crate) async fn next_turn() {
     pause(Duration::ZERO).await;
 }
 

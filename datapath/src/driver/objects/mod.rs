@@ -21,8 +21,10 @@ use pci::DoorbellRegister;
 
 pub use self::counters::TransportCounters;
 pub use self::key::Access;
+#[cfg(test)]
+pub(crate) use self::qp::QpStatus;
 pub(crate) use self::qp::{
-    HOP_LIMIT, InitParameters, PathParameters, QpParameters, QpStatus, SendParameters, Service,
+    HOP_LIMIT, InitParameters, PathParameters, QpParameters, SendParameters, Service,
     udp_source_port,
 };
 use super::attributes::Attributes;

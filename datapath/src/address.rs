@@ -1,0 +1,218 @@
+//! What one end must tell the other: its QP, and its windows.
+//!
+//! Both travel as one line of text, by whatever means the application has.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::str::FromStr;
+
+use mlx5::wqe::{address_vector, marker};
+
+use crate::driver::{Attributes, HOP_LIMIT, udp_source_port};
+use crate::error::Error;
+
+/// All that a peer needs in order to reach a QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Endpoint {
+    /// The port's GID. An IPv4 address is in its mapped form.
+    pub gid: Ipv6Addr,
+    /// The port's MAC address, or that of the gateway that leads to it.
+    pub mac: [u8; 6],
+    /// The QP's number.
+    pub qp_number: u32,
+    /// The first PSN that the QP will send.
+    pub psn: u32,
+    /// Its largest path MTU in bytes. A connection uses the smaller of the two ends'.
+    pub mtu: u32,
+    /// The READs and atomics that it can serve at once.
+    pub responder_depth: u32,
+    /// The key that datagrams for it must carry.
+    pub q_key: u32,
+}
+
+/// A window, as a peer knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteWindow {
+    /// The address of its first byte.
+    pub address: u64,
+    /// Its length in bytes.
+    pub len: u64,
+    /// Its key.
+    pub key: u32,
+}
+
+/// A place in a peer's window. The peer's device checks it, not this one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Remote {
+    /// The address.
+    pub address: u64,
+    /// The window's key.
+    pub key: u32,
+}
+
+/// Where datagrams go, prepared once by [`Poller::destination`](crate::Poller::destination).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Destination(pub(crate) [u8; address_vector::LEN]);
+
+impl Endpoint {
+    /// Refuses values that no device could have given.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let faults = [
+            (self.qp_number >> 24 != 0, "its QP number is wider than 24 bits"),
+            (self.psn >> 24 != 0, "its PSN is wider than 24 bits"),
+            (!is_path_mtu(self.mtu), "its MTU is not 256, 512, 1024, 2048 or 4096"),
+            (self.responder_depth == 0, "its responder depth is zero"),
+            (self.gid.is_unspecified(), "it has no GID"),
+        ];
+        faults.iter().find(|fault| fault.0).map_or(Ok(()), |fault| Err(Error::BadEndpoint(fault.1)))
+    }
+
+    /// Refuses an endpoint that the port cannot send to.
+    pub(crate) fn check_reachable(&self, port: &Attributes) -> Result<(), Error> {
+        self.check()?;
+        match self.gid.to_ipv4_mapped().is_some() == port.gid.to_ipv4_mapped().is_some() {
+            true => Ok(()),
+            false => Err(Error::AddressFamily {
+                local: port.gid.to_canonical(),
+                remote: self.gid.to_canonical(),
+            }),
+        }
+    }
+}
+
+pub(crate) fn is_path_mtu(bytes: u32) -> bool {
+    bytes.is_power_of_two() && (256..=4096).contains(&bytes)
+}
+
+impl RemoteWindow {
+    /// The place `offset` bytes into the window.
+    #[inline(always)]
+    pub fn at(&self, offset: u64) -> Remote {
+        Remote { address: self.address.wrapping_add(offset), key: self.key }
+    }
+}
+
+impl Destination {
+    pub(crate) fn new(port: &Attributes, local_qp: u32, remote: &Endpoint) -> Self {
+        let mut vector = [0; address_vector::LEN];
+        address_vector::QKEY.set(&mut vector, remote.q_key);
+        address_vector::DQP_DCT.set(&mut vector, marker::EXTENDED_UD_AV | remote.qp_number);
+        address_vector::UDP_SPORT
+            .set(&mut vector, udp_source_port(port, local_qp, remote.qp_number));
+        address_vector::RMAC.of_mut(&mut vector).copy_from_slice(&remote.mac);
+        address_vector::HOP_LIMIT.set(&mut vector, HOP_LIMIT);
+        address_vector::RGID.of_mut(&mut vector).copy_from_slice(&remote.gid.octets());
+        Self(vector)
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { gid, mac, qp_number, psn, mtu, responder_depth, q_key } = self;
+        let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
+        write!(
+            f,
+            "gid={gid},mac={mac},qp={qp_number:#x},psn={psn:#x},mtu={mtu},depth={responder_depth},qkey={q_key:#x}"
+        )
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let fields = Fields { text, of: "an endpoint" };
+        let mac = |text: &str| {
+            let bytes: Option<Vec<u8>> =
+                text.split(':').map(|byte| u8::from_str_radix(byte, 16).ok()).collect();
+            bytes?.try_into().ok()
+        };
+        let endpoint = Self {
+            gid: fields.get("gid", |text| text.parse().ok())?,
+            mac: fields.get("mac", mac)?,
+            qp_number: fields.get("qp", number)?,
+            psn: fields.get("psn", number)?,
+            mtu: fields.get("mtu", number)?,
+            responder_depth: fields.get("depth", number)?,
+            q_key: fields.get("qkey", number)?,
+        };
+        endpoint.check().map(|()| endpoint)
+    }
+}
+
+impl fmt::Display for RemoteWindow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "address={:#x},len={},key={:#x}", self.address, self.len, self.key)
+    }
+}
+
+impl FromStr for RemoteWindow {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let fields = Fields { text, of: "a window" };
+        Ok(Self {
+            address: fields.get("address", number)?,
+            len: fields.get("len", number)?,
+            key: fields.get("key", number)?,
+        })
+    }
+}
+
+/// `name=value` pairs between commas, in any order. Those of a later release are passed over.
+struct Fields<'a> {
+    text: &'a str,
+    of: &'static str,
+}
+
+impl Fields<'_> {
+    fn get<T>(&self, field: &'static str, parse: impl Fn(&str) -> Option<T>) -> Result<T, Error> {
+        let pairs = self.text.split(',').filter_map(|pair| pair.split_once('='));
+        let mut values = pairs
+            .filter(|pair| pair.0.trim().eq_ignore_ascii_case(field))
+            .map(|pair| pair.1.trim());
+        let only = values.next().filter(|_| values.next().is_none());
+        only.and_then(parse).ok_or(Error::BadText { of: self.of, field })
+    }
+}
+
+fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
+    let value = match text.split_at_checked(2) {
+        Some(("0x" | "0X", digits)) => u64::from_str_radix(digits, 16),
+        _ => text.parse(),
+    };
+    value.ok()?.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LINE: &str =
+        "gid=fe80::1,mac=02:00:0a:0b:0c:ff,qp=0x10002,psn=0xabcdef,mtu=4096,depth=16,qkey=0x0";
+
+    #[test]
+    fn an_endpoint_survives_text_however_it_was_pasted() {
+        let endpoint: Endpoint = LINE.parse().unwrap();
+        assert_eq!((endpoint.qp_number, endpoint.psn, endpoint.mac[5]), (0x10002, 0xabcdef, 0xff));
+        assert_eq!(endpoint.to_string(), LINE);
+        let pasted = format!(" {}, later=1\r\n", LINE.to_uppercase().replace(',', ", "));
+        assert_eq!(pasted.parse::<Endpoint>().unwrap(), endpoint);
+    }
+
+    #[test]
+    fn a_bad_endpoint_is_refused_by_its_field() {
+        let error = |text: String| text.parse::<Endpoint>().unwrap_err().to_string();
+        assert!(error(LINE.replace(":ff,", ",")).contains("`mac`"));
+        assert!(error(LINE.replace("psn=0xabcdef,", "")).contains("`psn`"));
+        assert!(error(format!("{LINE},qp=3")).contains("`qp`"));
+        assert!(error(LINE.replace("4096", "1500")).contains("MTU"));
+        assert!(error(LINE.replace("0x10002", "0x1000000")).contains("24 bits"));
+    }
+
+    #[test]
+    fn a_window_survives_text() {
+        let window = RemoteWindow { address: 1 << 40, len: 4096, key: 0x1234 };
+        assert_eq!(window.to_string().parse::<RemoteWindow>().unwrap(), window);
+    }
+}

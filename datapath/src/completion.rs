@@ -1,0 +1,295 @@
+//! How a request ends.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use mlx5::cqe::{cqe64, opcode as cqe_opcode, roce_type, syndrome};
+use mlx5::wqe::opcode as wqe_opcode;
+use wire::network::NetworkHeader;
+
+use crate::buffer::Buffer;
+use crate::error::Error;
+use crate::poller::Qp;
+
+/// The end of one request or receive. Each gets exactly one, and those of a queue come in order.
+///
+/// The QP, the queue, the opcode and the tag are true whether it succeeded or not.
+#[derive(Debug)]
+#[must_use = "a completion may be a failure"]
+pub struct Completion {
+    pub(crate) tag: u64,
+    pub(crate) qp: Qp,
+    /// The length and above it the immediate value; or what an atomic found; or the two syndromes.
+    pub(crate) detail: u64,
+    pub(crate) qp_number: u32,
+    pub(crate) opcode: Opcode,
+    pub(crate) status: Status,
+    pub(crate) is_datagram: bool,
+    pub(crate) buffer: Option<Buffer>,
+}
+
+const _: () = assert!(size_of::<Completion>() == 32 + size_of::<Buffer>());
+
+/// One of a QP's two queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Queue {
+    /// The SQ, which takes every [`Request`](crate::Request).
+    Send,
+    /// The RQ, which takes buffers for the peer's messages.
+    Receive,
+}
+
+/// What completed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Opcode {
+    /// [`Request::send`](crate::Request::send).
+    Send = wqe_opcode::SEND,
+    /// [`Request::send_with_immediate`](crate::Request::send_with_immediate).
+    SendWithImmediate = wqe_opcode::SEND_IMM,
+    /// [`Request::write`](crate::Request::write).
+    Write = wqe_opcode::RDMA_WRITE,
+    /// [`Request::write_with_immediate`](crate::Request::write_with_immediate).
+    WriteWithImmediate = wqe_opcode::RDMA_WRITE_IMM,
+    /// [`Request::read`](crate::Request::read).
+    Read = wqe_opcode::RDMA_READ,
+    /// [`Request::compare_swap`](crate::Request::compare_swap).
+    CompareSwap = wqe_opcode::ATOMIC_CS,
+    /// [`Request::fetch_add`](crate::Request::fetch_add).
+    FetchAdd = wqe_opcode::ATOMIC_FA,
+    /// A receive that took the peer's SEND, or that failed.
+    Receive = cqe_opcode::RESP_SEND,
+    /// A receive that took the peer's SEND and its immediate value.
+    ReceiveWithImmediate = cqe_opcode::RESP_SEND_IMM,
+    /// A receive that tells of the peer's WRITE with an immediate value. Its buffer is empty.
+    RemoteWrite = cqe_opcode::RESP_WR_IMM,
+}
+
+/// Whether a request succeeded, and if not, why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Status {
+    /// It took effect.
+    Success,
+    /// It was not at fault: its QP failed, or was reset, first. It may or may not have taken effect.
+    Flushed,
+    /// It was not signalled, and the next request that the device reported had failed in a way that
+    /// proves nothing about this one.
+    Unconfirmed,
+    /// The message is longer than the receive's buffer, or than the device allows.
+    LocalLength,
+    /// The device found the request malformed.
+    LocalOperation,
+    /// The device could not reach the buffer.
+    LocalProtection,
+    /// The peer's WRITE with an immediate value had no right to the memory that it named.
+    LocalAccess,
+    /// The peer's answer did not fit the request.
+    BadResponse,
+    /// The peer refused it: too long for the receive, a misaligned atomic, or too many READs.
+    RemoteInvalidRequest,
+    /// The peer has no window with that key, range and right in its QP's domain.
+    RemoteAccess,
+    /// The peer could not reach its own receive buffer.
+    RemoteOperation,
+    /// The peer never answered. The request may have taken effect.
+    RetriesExceeded,
+    /// The peer had no receive posted, however often it was asked.
+    ReceiverNotReady,
+    /// The device, or its completion queue, stopped working.
+    DeviceFailed,
+    /// The device gave a syndrome that none of these covers; see [`Completion::syndromes`].
+    Other,
+}
+
+/// The origin of a datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sender {
+    /// The sending port's GID. An IPv4 address is in its mapped form.
+    pub gid: Ipv6Addr,
+    /// The sending QP's number.
+    pub qp_number: u32,
+}
+
+impl Completion {
+    /// The request's tag. A receive that the library posted has 0.
+    #[inline(always)]
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// The QP that it was posted to.
+    #[inline(always)]
+    pub fn qp(&self) -> Qp {
+        self.qp
+    }
+
+    /// That QP's number on the device.
+    #[inline(always)]
+    pub fn qp_number(&self) -> u32 {
+        self.qp_number
+    }
+
+    /// The queue that it was posted to.
+    #[inline(always)]
+    pub fn queue(&self) -> Queue {
+        self.opcode.queue()
+    }
+
+    /// What it was.
+    #[inline(always)]
+    pub fn opcode(&self) -> Opcode {
+        self.opcode
+    }
+
+    /// How it ended.
+    #[inline(always)]
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// Turns a failure into an error, for `?`.
+    ///
+    /// # Errors
+    /// [`Error::Failed`], unless the status is [`Status::Success`].
+    #[inline(always)]
+    pub fn check(&self) -> Result<(), Error> {
+        let Self { qp_number, opcode, tag, status, .. } = *self;
+        if status == Status::Success {
+            Ok(())
+        } else {
+            Err(Error::Failed { qp_number, opcode, tag, status })
+        }
+    }
+
+    /// The bytes that were moved: none after a failure.
+    #[inline(always)]
+    pub fn byte_len(&self) -> usize {
+        match self.status {
+            Status::Success if self.opcode.is_atomic() => size_of::<u64>(),
+            Status::Success => self.detail as u32 as usize,
+            _ => 0,
+        }
+    }
+
+    /// The immediate value that came with a received message.
+    #[inline(always)]
+    pub fn immediate(&self) -> Option<u32> {
+        matches!(self.opcode, Opcode::ReceiveWithImmediate | Opcode::RemoteWrite)
+            .then_some((self.detail >> 32) as u32)
+    }
+
+    /// The value that a successful atomic found.
+    #[inline(always)]
+    pub fn original(&self) -> Option<u64> {
+        (self.opcode.is_atomic() && self.status == Status::Success).then_some(self.detail)
+    }
+
+    /// The syndrome and the vendor's syndrome, if the device reported a failure.
+    pub fn syndromes(&self) -> Option<(u8, u8)> {
+        (self.status != Status::Success && self.detail != 0)
+            .then_some((self.detail as u8, (self.detail >> 8) as u8))
+    }
+
+    /// Who sent a received datagram.
+    pub fn sender(&self) -> Option<Sender> {
+        let (source, prefix) = self.buffer.as_ref().filter(|_| self.is_datagram)?.source()?;
+        let is_ipv4 = cqe64::ROCE_TYPE.extract(source) == roce_type::IPV4;
+        Some(Sender {
+            gid: NetworkHeader::read(prefix, is_ipv4).source,
+            qp_number: cqe64::SOURCE_QPN.extract(source),
+        })
+    }
+
+    /// The bytes of the buffer that comes back, if one does.
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        self.buffer.as_deref().unwrap_or_default()
+    }
+
+    /// Takes the buffer that was posted. Otherwise it is dropped with the completion.
+    #[inline(always)]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+}
+
+impl Opcode {
+    /// The queue that such work is posted to.
+    #[inline(always)]
+    pub fn queue(self) -> Queue {
+        match self {
+            Self::Receive | Self::ReceiveWithImmediate | Self::RemoteWrite => Queue::Receive,
+            _ => Queue::Send,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_atomic(self) -> bool {
+        matches!(self, Self::CompareSwap | Self::FetchAdd)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_send(self) -> bool {
+        matches!(self, Self::Send | Self::SendWithImmediate)
+    }
+}
+
+impl Status {
+    /// Whether this is the failure that stopped a QP, and not one of its consequences.
+    pub fn is_cause(self) -> bool {
+        !matches!(self, Self::Success | Self::Flushed | Self::Unconfirmed)
+    }
+
+    pub(crate) fn from_syndrome(syndrome: u8) -> Self {
+        match syndrome {
+            syndrome::WR_FLUSH_ERR => Self::Flushed,
+            syndrome::LOCAL_LENGTH_ERR => Self::LocalLength,
+            syndrome::LOCAL_QP_OP_ERR => Self::LocalOperation,
+            syndrome::LOCAL_PROT_ERR => Self::LocalProtection,
+            syndrome::LOCAL_ACCESS_ERR => Self::LocalAccess,
+            syndrome::BAD_RESP_ERR => Self::BadResponse,
+            syndrome::REMOTE_INVAL_REQ_ERR => Self::RemoteInvalidRequest,
+            syndrome::REMOTE_ACCESS_ERR => Self::RemoteAccess,
+            syndrome::REMOTE_OP_ERR => Self::RemoteOperation,
+            syndrome::TRANSPORT_RETRY_EXC_ERR => Self::RetriesExceeded,
+            syndrome::RNR_RETRY_EXC_ERR => Self::ReceiverNotReady,
+            _ => Self::Other,
+        }
+    }
+
+    /// Whether it came from the peer's NAK, which acknowledges every earlier request.
+    pub(crate) fn is_refusal(self) -> bool {
+        matches!(
+            self,
+            Self::RemoteInvalidRequest
+                | Self::RemoteAccess
+                | Self::RemoteOperation
+                | Self::ReceiverNotReady
+        )
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Success => "success",
+            Self::Flushed => "flushed, because its QP had failed or was reset",
+            Self::Unconfirmed => "unconfirmed, because a later request failed before it was reported",
+            Self::LocalLength => "the message is longer than the buffer or the device allows; post larger receives",
+            Self::LocalOperation => "the device found the request malformed",
+            Self::LocalProtection => "the device could not reach the buffer",
+            Self::LocalAccess => "the peer wrote to memory that is not exposed to it",
+            Self::BadResponse => "the peer's answer did not fit the request",
+            Self::RemoteInvalidRequest => {
+                "the peer refused the request; check the size of its receives, and an atomic's alignment"
+            }
+            Self::RemoteAccess => "the peer has no such window; check the key, the range, the rights and its QP's domain",
+            Self::RemoteOperation => "the peer could not reach its receive buffer",
+            Self::RetriesExceeded => "the peer never answered; check that it is running, connected and reachable",
+            Self::ReceiverNotReady => "the peer posted no receive; post more there, or allow more RNR retries",
+            Self::DeviceFailed => "the device has failed; open it again",
+            Self::Other => "the device reported an error of an unknown kind",
+        })
+    }
+}

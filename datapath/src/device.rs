@@ -1,0 +1,169 @@
+//! Opening a device, and putting pollers on it.
+
+use std::sync::{Arc, OnceLock, mpsc};
+use std::{fmt, panic, thread};
+
+use crate::cores::{check_cores, pin_to_core};
+use crate::driver::{Attributes, DriverConfig, Hca, is_connectx};
+use crate::error::Error;
+use crate::poller::{Controller, Poller, PollerConfig};
+use crate::ring::DoorbellMode;
+
+/// The least that bring-up and one default poller lock in memory.
+const LEAST_DMA_BYTES: u64 = 4 << 20;
+
+/// One function of a ConnectX, or a software one, brought up and shared by any number of pollers.
+///
+/// Clones are handles to the same device. It shuts down when the last, and the last poller, is dropped.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub hca: Hca,
+    /// What the first poller's probe found.
+    pub doorbell_mode: OnceLock<DoorbellMode>,
+}
+
+impl Device {
+    /// Opens `soft`, a new software ConnectX, or the function at a PCI address such as `3b:00.0`.
+    ///
+    /// # Errors
+    /// Each names what the host or the device lacks. A function that cannot be claimed is left untouched.
+    pub fn open(name: &str) -> Result<Self, Error> {
+        Self::open_with(name, &DriverConfig::default())
+    }
+
+    /// As [`open`](Self::open), with a choice of address, MTU, pages and time-outs.
+    ///
+    /// # Errors
+    /// As for `open`.
+    pub fn open_with(name: &str, config: &DriverConfig) -> Result<Self, Error> {
+        if name.trim().eq_ignore_ascii_case("soft") {
+            #[cfg(feature = "soft")]
+            return Self::attach(
+                Arc::new(softhca::SoftHca::new(softhca::Options::default())),
+                config,
+            );
+            #[cfg(not(feature = "soft"))]
+            return Err(Error::NoSoftwareHca);
+        }
+        let address = name.parse().map_err(|_| Error::UnknownDevice(name.to_owned()))?;
+        let options = pci::ClaimOptions { dma_bytes: LEAST_DMA_BYTES, ..Default::default() };
+        Self::attach(Arc::new(pci::Vfio::claim_with(address, is_connectx, &options)?), config)
+    }
+
+    /// Brings up a function that the caller has made, such as a software HCA with options of its own.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open).
+    pub fn attach(function: Arc<dyn pci::Function>, config: &DriverConfig) -> Result<Self, Error> {
+        Ok(Self(Arc::new(Shared {
+            hca: Hca::open(function, config)?,
+            doorbell_mode: OnceLock::new(),
+        })))
+    }
+
+    /// What the device is and what it allows, as read when it was opened.
+    pub fn attributes(&self) -> &Attributes {
+        self.0.hca.attributes()
+    }
+
+    /// Makes a poller for the calling thread, with the default capacity.
+    ///
+    /// # Errors
+    /// If the device or the host is out of what a poller needs.
+    pub fn poller(&self) -> Result<Poller, Error> {
+        self.poller_with(&PollerConfig::default())
+    }
+
+    /// Makes a poller for the calling thread.
+    ///
+    /// # Errors
+    /// If a setting is out of range, or the device or the host is out of what a poller needs.
+    pub fn poller_with(&self, config: &PollerConfig) -> Result<Poller, Error> {
+        Poller::new(self.clone(), config)
+    }
+
+    /// Runs `work(index, poller)` on a pinned thread for each of `cores`, and returns the results in
+    /// that order. The caller's own affinity does not change.
+    ///
+    /// No work starts unless every poller could be made. When one fails or panics, the others see
+    /// [`Poller::should_stop`].
+    ///
+    /// # Errors
+    /// A core that is not allowed, a poller that cannot be made, or the earliest error from `work`.
+    pub fn run<T: Send, E: From<Error> + Send>(
+        &self,
+        cores: &[usize],
+        config: &PollerConfig,
+        work: impl Fn(usize, &mut Poller) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E> {
+        self.run_supervised(cores, config, work, |_| ())
+    }
+
+    /// As [`run`](Self::run), while the calling thread runs `supervise` with a controller for each poller.
+    ///
+    /// # Errors
+    /// As for `run`.
+    pub fn run_supervised<T: Send, E: From<Error> + Send>(
+        &self,
+        cores: &[usize],
+        config: &PollerConfig,
+        work: impl Fn(usize, &mut Poller) -> Result<T, E> + Sync,
+        supervise: impl FnOnce(&[Controller]),
+    ) -> Result<Vec<T>, E> {
+        check_cores(cores)?;
+        let (failures, first_failure) = mpsc::channel();
+        let results = thread::scope(|scope| {
+            let mut starts = Vec::new();
+            let (mut workers, mut controllers) = (Vec::new(), Vec::new());
+            for (index, &core) in cores.iter().enumerate() {
+                let (ready, made) = mpsc::channel();
+                let (start, started) = mpsc::channel::<Vec<Controller>>();
+                let (work, failures) = (&work, failures.clone());
+                let worker = move || {
+                    let poller = pin_to_core(core).and_then(|()| self.poller_with(config));
+                    let mut poller = poller.map_err(|error| ready.send(Err(error))).ok()?;
+                    let _ = ready.send(Ok(poller.controller()));
+                    let mut team = StopOnDrop(started.recv().ok()?);
+                    let result =
+                        work(index, &mut poller).map_err(|error| failures.send(error)).ok()?;
+                    team.0.clear();
+                    Some(result)
+                };
+                let thread = thread::Builder::new().name(format!("poller-{core}"));
+                workers.push(thread.spawn_scoped(scope, worker).map_err(Error::Thread)?);
+                // Only a panic, which the join passes on, leaves no answer.
+                controllers.extend(made.recv().ok().transpose()?);
+                starts.push(start);
+            }
+            if controllers.len() == cores.len() {
+                starts.iter().for_each(|start| _ = start.send(controllers.clone()));
+                let mut team = StopOnDrop(controllers);
+                supervise(&team.0);
+                team.0.clear();
+            }
+            drop(starts);
+            let join = |worker: thread::ScopedJoinHandle<_>| {
+                worker.join().unwrap_or_else(|p| panic::resume_unwind(p))
+            };
+            Ok::<_, Error>(workers.into_iter().filter_map(join).collect())
+        })?;
+        first_failure.try_recv().map_or(Ok(results), Err)
+    }
+}
+
+/// Asks pollers to stop unless it is cleared first, so that an error or a panic leaves none spinning.
+struct StopOnDrop(Vec<Controller>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Controller::request_stop);
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.attributes().name).finish()
+    }
+}

@@ -1,0 +1,214 @@
+//! The settings of pollers and QPs.
+
+use std::time::Duration;
+
+use mlx5::wqe::size::{BLOCK, SEGMENT};
+use mlx5::wqe::{address_vector, control, inline};
+
+use super::Domain;
+use crate::address::is_path_mtu;
+use crate::driver::Attributes;
+use crate::error::{Error, check_range};
+use crate::ring::{CompletionRing, inline_segments};
+
+/// The longest buffer, and so the longest window.
+pub(super) const MAX_BUFFER_LEN: u64 = 1 << 31;
+/// Queue counters are 16 bits wide, and must be able to tell full from empty.
+const MAX_RING_ENTRIES: u32 = 1 << 15;
+/// The most retries that the device can count.
+const MAX_RETRIES: u8 = 7;
+
+/// What a poller can hold. It takes all of it at the start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PollerConfig {
+    /// The most that the send and receive depths of all its QPs may add up to, since a failure
+    /// completes everything at once. Each entry takes 64 bytes. Default: 4096.
+    pub completion_capacity: u32,
+    /// The pooled buffers that the application can hold or have in flight. A QP with
+    /// [`Receives::Pooled`] adds its own. Default: 256.
+    pub buffers: u32,
+    /// The capacity of each pooled buffer in bytes, and so the longest message that a pooled receive
+    /// takes. Default: 4096.
+    pub buffer_len: u32,
+}
+
+/// What kind of QP it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Service {
+    /// RC: every operation, in order and exactly once, with one peer.
+    #[default]
+    Reliable,
+    /// UD: SENDs of up to the path MTU, to and from anybody, which may be lost.
+    Datagram,
+}
+
+/// Who gives a QP its receive buffers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Receives {
+    /// The poller keeps the queue full from its pool.
+    #[default]
+    Pooled,
+    /// The application posts them, with [`Poller::post_receive`](crate::Poller::post_receive).
+    Manual,
+}
+
+/// Which requests the device reports. Each request gets its completion all the same, as soon as it
+/// or a later one is reported; fewer reports are less work for the device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Signalling {
+    /// The last before each doorbell, so that no completion ever waits for a later request.
+    #[default]
+    LastOfBurst,
+    /// One in this many: a power of two, and no more than half the send depth unless it is 1.
+    /// Requests after the last reported one stay pending until another is
+    /// [signalled](crate::Request::signalled), or the QP is reset.
+    Every(u32),
+}
+
+/// The settings of one QP.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct QpConfig {
+    /// Default: reliable.
+    pub service: Service,
+    /// The requests that may be pending. Default: 128.
+    pub send_depth: u32,
+    /// The receives that may be posted. Default: 256.
+    pub receive_depth: u32,
+    /// Default: pooled.
+    pub receives: Receives,
+    /// The longest inline payload in bytes. Default: 92.
+    pub max_inline: u32,
+    /// The most buffers in a chain. Default: 4.
+    pub max_gather: u32,
+    /// Default: the last of each burst.
+    pub signalling: Signalling,
+    /// The peer can reach the windows of this domain. By default it can reach no memory at all.
+    pub domain: Option<Domain>,
+    /// The largest path MTU to offer, in bytes. By default, the port's.
+    pub mtu: Option<u32>,
+    /// How long to wait for an acknowledgement before sending again; rounded up to 4.096 µs times a
+    /// power of two. Default: 67 ms.
+    pub ack_timeout: Duration,
+    /// How often to send again without progress before giving up, up to 7. Default: 7.
+    pub retries: u8,
+    /// How long a peer that finds no receive posted is asked to wait; rounded up to one of the
+    /// protocol's steps. Default: 80 µs.
+    pub rnr_delay: Duration,
+    /// How often to wait for a peer that has no receive posted, up to 6. By default, for ever.
+    pub rnr_retries: Option<u8>,
+    /// The first PSN to send. By default a random one, which strangers cannot guess.
+    pub first_psn: Option<u32>,
+    /// The key that datagrams for this QP must carry, below 2³¹. By default a random one.
+    pub q_key: Option<u32>,
+}
+
+impl Default for PollerConfig {
+    fn default() -> Self {
+        Self { completion_capacity: 4096, buffers: 256, buffer_len: 4096 }
+    }
+}
+
+impl Default for QpConfig {
+    fn default() -> Self {
+        Self {
+            service: Service::Reliable,
+            send_depth: 128,
+            receive_depth: 256,
+            receives: Receives::Pooled,
+            max_inline: 92,
+            max_gather: 4,
+            signalling: Signalling::LastOfBurst,
+            domain: None,
+            mtu: None,
+            ack_timeout: Duration::from_millis(67),
+            retries: MAX_RETRIES,
+            rnr_delay: Duration::from_micros(80),
+            rnr_retries: None,
+            first_psn: None,
+            q_key: None,
+        }
+    }
+}
+
+impl PollerConfig {
+    /// Checks the settings, and returns the entries of the CQ.
+    pub(super) fn cq_entries(&self, device: &Attributes) -> Result<u32, Error> {
+        check_range(
+            "completion_capacity",
+            self.completion_capacity.into(),
+            2..=device.max_cq_entries.into(),
+        )?;
+        check_range("buffer_len", self.buffer_len.into(), 1..=device.max_message_len.into())?;
+        Ok(self.completion_capacity.next_power_of_two().max(CompletionRing::MIN_ENTRIES))
+    }
+}
+
+/// The sizes of a QP's rings: powers of two.
+#[derive(Clone, Copy)]
+pub(super) struct RingSizes {
+    pub receive_wqes: u32,
+    pub send_blocks: u32,
+}
+
+impl QpConfig {
+    /// A datagram QP, with the other settings at their defaults.
+    pub fn datagram() -> Self {
+        Self { service: Service::Datagram, ..Self::default() }
+    }
+
+    /// Checks the settings, and returns rings that hold a full queue of the longest requests.
+    pub(super) fn ring_sizes(&self, device: &Attributes) -> Result<RingSizes, Error> {
+        let header_segments = match self.service {
+            Service::Reliable => 2,
+            Service::Datagram => 1 + (address_vector::LEN / SEGMENT) as u32,
+        };
+        let data_segments =
+            (device.max_send_wqe_len / SEGMENT as u32).min(control::DS.max()) - header_segments;
+        let max_inline = data_segments * SEGMENT as u32 - inline::LEN as u32;
+        check_range("max_inline", self.max_inline.into(), 0..=max_inline.into())?;
+        check_range("max_gather", self.max_gather.into(), 1..=data_segments.into())?;
+        let segments =
+            header_segments + self.max_gather.max(inline_segments(self.max_inline as usize));
+        let blocks = segments.div_ceil((BLOCK / SEGMENT) as u32);
+
+        let max_entries = device.max_queue_entries.min(MAX_RING_ENTRIES);
+        check_range("send_depth", self.send_depth.into(), 1..=(max_entries / blocks).into())?;
+        check_range("receive_depth", self.receive_depth.into(), 1..=max_entries.into())?;
+        self.check_protocol(device)?;
+        Ok(RingSizes {
+            // The send ring follows, and must start on a block.
+            receive_wqes: self.receive_depth.next_power_of_two().max((BLOCK / SEGMENT) as u32),
+            send_blocks: (self.send_depth * blocks).next_power_of_two(),
+        })
+    }
+
+    fn check_protocol(&self, device: &Attributes) -> Result<(), Error> {
+        check_range("retries", self.retries.into(), 0..=MAX_RETRIES.into())?;
+        check_range(
+            "rnr_retries",
+            self.rnr_retries.unwrap_or(0).into(),
+            0..=(MAX_RETRIES - 1).into(),
+        )?;
+        check_range("first_psn", self.first_psn.unwrap_or(0).into(), 0..=0xff_ffff)?;
+        check_range("q_key", self.q_key.unwrap_or(0).into(), 0..=0x7fff_ffff)?;
+        if let Some(mtu) = self.mtu.filter(|&mtu| !is_path_mtu(mtu) || mtu > device.path_mtu) {
+            let rule = format!("a power of two from 256 to {}", device.path_mtu);
+            return Err(Error::BadSetting { name: "mtu", value: mtu.into(), rule });
+        }
+        let most = (self.send_depth / 2).max(1);
+        match self.signalling {
+            Signalling::Every(interval) if !interval.is_power_of_two() || interval > most => {
+                let rule = format!(
+                    "a power of two up to {most}, or the queue could fill with no report due"
+                );
+                Err(Error::BadSetting { name: "signalling", value: interval.into(), rule })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// As the device counts them: the highest count means for ever.
+    pub(super) fn rnr_retry_count(&self) -> u8 {
+        self.rnr_retries.unwrap_or(MAX_RETRIES)
+    }
+}

@@ -1,0 +1,276 @@
+//! One core's share of a device.
+//!
+//! A poller owns a doorbell page, a CQ that its QPs share, a pool of buffers, and the QPs, domains
+//! and windows made on it. Nothing in it is shared, so nothing is locked.
+
+mod config;
+mod connect;
+mod controller;
+mod domain;
+mod failure;
+mod post;
+mod probe;
+mod queue_pair;
+mod receive_queue;
+mod send_queue;
+mod setup;
+mod table;
+mod task;
+mod window;
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::SegQueue;
+use hugepages::PageSize;
+use mlx5::cqe::{cqe64, opcode as cqe_opcode};
+
+pub use self::config::{PollerConfig, QpConfig, Receives, Service, Signalling};
+use self::controller::Mailbox;
+pub use self::controller::{Controller, Statistics};
+pub use self::domain::Domain;
+use self::domain::DomainEntry;
+pub use self::failure::Event;
+pub use self::post::{Burst, ReceiveBurst};
+use self::queue_pair::QueuePair;
+pub use self::queue_pair::{Qp, QpState};
+use self::setup::Resources;
+use self::table::{Handle, Handled, Table};
+pub use self::task::Pending;
+use self::task::Task;
+pub use self::window::Window;
+use self::window::Windows;
+use crate::buffer::{Buffer, Pool};
+use crate::completion::Completion;
+use crate::device::Device;
+use crate::driver::AsyncEvent;
+use crate::error::{Error, check_range};
+use crate::ring::{CompletionRing, Cqe, Doorbell, DoorbellMode};
+
+/// The turns between two looks at the clock, and between two rounds of tasks while there are any.
+const QUIET_TURNS: u32 = 512;
+const BUSY_TURNS: u32 = 16;
+/// How often a poller takes a turn at the port's work.
+const SERVICE_EVERY: Duration = Duration::from_millis(1);
+
+/// One thread's QPs, buffers and completions.
+///
+/// Posting and polling take no lock, allocate nothing and make no system call. Calls that need
+/// firmware block until it has answered, and each has a `begin_` form that does not.
+///
+/// A software HCA runs only inside its pollers' calls, so both ends of a connection must be polled.
+/// Dropping a poller stops its QPs at once, whatever they have pending.
+pub struct Poller {
+    cq: CompletionRing,
+    qps: Table<QueuePair>,
+    /// For events, which give no user index.
+    qp_numbers: HashMap<u32, Qp>,
+    /// Completions that were taken from the CQ, or made up, outside `poll`. They come first.
+    backlog: VecDeque<Completion>,
+    doorbell: Doorbell,
+    pool: Rc<Pool>,
+    /// The positions of QPs that have room for pooled receives.
+    hungry: VecDeque<u32>,
+    share: Option<Box<dyn pci::Share>>,
+    turns_to_housekeeping: u32,
+    next_service: Instant,
+    tasks: VecDeque<Task>,
+    events: VecDeque<Event>,
+    device_events: Arc<SegQueue<AsyncEvent>>,
+    mailbox: Arc<Mailbox>,
+    domains: Table<DomainEntry>,
+    windows: Windows,
+    resources: Resources,
+    /// The counts that no live QP holds.
+    totals: Statistics,
+    port_is_up: bool,
+    has_failed: bool,
+    should_stop: bool,
+    device: Device,
+}
+
+impl Handled for QueuePair {
+    #[inline(always)]
+    fn handle(&self) -> Handle {
+        self.handle.0
+    }
+}
+
+impl Poller {
+    /// The next completion, if there is one. Call it in a loop: it also does the poller's other work.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<Completion> {
+        loop {
+            if !self.backlog.is_empty() {
+                return self.backlog.pop_front();
+            }
+            match self.cq.peek_success() {
+                Some(cqe) => {
+                    let (completion, ends_stretch) = self.retire(cqe);
+                    if ends_stretch {
+                        self.catch_up();
+                    }
+                    if completion.is_some() {
+                        return completion;
+                    }
+                }
+                None if self.turn() => {}
+                None => return None,
+            }
+        }
+    }
+
+    /// Does the poller's other work without taking a completion: refills receive queues, lets a
+    /// software HCA run, and advances what was begun. [`poll`](Self::poll) does it whenever it has
+    /// nothing to return.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.refill();
+        if let Some(share) = &mut self.share {
+            share.step();
+        }
+        self.count_turns(1);
+    }
+
+    /// An empty buffer from the pool, with a capacity of [`PollerConfig::buffer_len`].
+    ///
+    /// # Errors
+    /// [`Error::NoBuffers`].
+    #[inline(always)]
+    pub fn buffer(&mut self) -> Result<Buffer, Error> {
+        match self.pool.take() {
+            Some(buffer) => Ok(buffer),
+            None => Err(Error::NoBuffers),
+        }
+    }
+
+    /// A buffer of `len` zeros, up to 2 GiB, with memory of its own. This may map memory and fault it
+    /// in, so do it ahead of time and reuse the buffer.
+    ///
+    /// # Errors
+    /// If the length is out of range, or the host refuses the memory.
+    pub fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {
+        check_range("len", len as u64, 0..=config::MAX_BUFFER_LEN)?;
+        // A data segment cannot name 0 bytes, so even an empty buffer has room for one.
+        let memory = self.device.0.hca.allocate(len.max(1))?;
+        self.resources.note_pages(memory.page_size());
+        let mut buffer = self.pool.adopt(memory, len.max(1) as u32);
+        buffer.set_len(len).map(|()| buffer)
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// How it rings the device's doorbell.
+    pub fn doorbell_mode(&self) -> DoorbellMode {
+        self.doorbell.mode()
+    }
+
+    /// The smallest pages behind any of its rings and buffers so far.
+    pub fn page_size(&self) -> PageSize {
+        self.resources.page_size
+    }
+
+    /// Takes one request off the queue that a successful CQE names. A send CQE also stands for the
+    /// unsignalled requests before its own, and is consumed only with the last of them.
+    ///
+    /// Also says whether a stretch of the CQ has ended.
+    #[inline(always)]
+    fn retire(&mut self, cqe: Cqe) -> (Option<Completion>, bool) {
+        let position = cqe.get(cqe64::USER_INDEX);
+        let (completion, is_spent) = match self.qps.at(position) {
+            Some(qp) if cqe.opcode() == cqe_opcode::REQ => match qp.sq.ledger.pop() {
+                Some(entry) => {
+                    let is_own = u32::from(entry.wqe_counter) == cqe.get(cqe64::WQE_COUNTER);
+                    (Some(qp.send_succeeded(entry)), is_own)
+                }
+                None => (None, true),
+            },
+            Some(qp) => {
+                if qp.asks_for_buffers {
+                    qp.asks_for_buffers = false;
+                    self.hungry.push_back(position);
+                }
+                (qp.rq.ledger.pop().map(|entry| qp.receive_succeeded(entry, cqe)), true)
+            }
+            None => (None, true),
+        };
+        (completion, is_spent && self.cq.advance())
+    }
+
+    /// What `poll` does when no success is waiting. True if it now has something to look at.
+    #[inline(never)]
+    fn turn(&mut self) -> bool {
+        match self.cq.peek() {
+            Some(cqe) if !cqe.is_success() => self.take_failure(cqe),
+            Some(_) => {}
+            None => self.advance(),
+        }
+        !self.backlog.is_empty() || self.cq.peek().is_some()
+    }
+
+    /// Does the poller's other work for a card whose CQ never runs dry.
+    #[inline(never)]
+    fn catch_up(&mut self) {
+        self.refill();
+        self.count_turns(BUSY_TURNS);
+    }
+
+    #[inline(always)]
+    fn count_turns(&mut self, turns: u32) {
+        self.turns_to_housekeeping = self.turns_to_housekeeping.saturating_sub(turns);
+        if self.turns_to_housekeeping == 0 {
+            self.keep_house();
+        }
+    }
+
+    #[inline(always)]
+    fn refill(&mut self) {
+        while let Some(&position) = self.hungry.front() {
+            if let Some(qp) = self.qps.at(position).filter(|qp| qp.rq.is_pooled()) {
+                if !qp.rq.refill(&self.pool) {
+                    // The next buffers to come back go to the others first.
+                    return self.hungry.rotate_left(1);
+                }
+                qp.asks_for_buffers = true;
+            }
+            self.hungry.pop_front();
+        }
+    }
+
+    #[inline(never)]
+    fn keep_house(&mut self) {
+        let now = Instant::now();
+        if now >= self.next_service || !self.tasks.is_empty() {
+            self.next_service = now + SERVICE_EVERY;
+            self.device.0.hca.service();
+            self.notice_failures();
+            self.revoke_abandoned_windows();
+            self.obey_controllers();
+            self.advance_tasks();
+        }
+        self.turns_to_housekeeping = if self.tasks.is_empty() { QUIET_TURNS } else { BUSY_TURNS };
+    }
+
+    fn queue_pair(&self, qp: Qp) -> Result<&QueuePair, Error> {
+        self.qps.get(qp.0).ok_or(Error::WrongHandle("QP"))
+    }
+
+    fn queue_pair_mut(&mut self, qp: Qp) -> Result<&mut QueuePair, Error> {
+        self.qps.get_mut(qp.0).ok_or(Error::WrongHandle("QP"))
+    }
+}
+
+impl fmt::Debug for Poller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Poller")
+            .field("device", &self.device)
+            .field("statistics", &self.statistics())
+            .finish()
+    }
+}

@@ -1,0 +1,246 @@
+//! One QP, as its poller keeps it.
+
+#![expect(unsafe_code, reason = "the rings are laid out in memory shared with the device")]
+
+use std::fmt;
+use std::rc::Rc;
+
+use mlx5::cqe::{cqe64, opcode as cqe_opcode};
+use mlx5::wqe::record;
+use mlx5::wqe::size::{BLOCK, SEGMENT};
+
+use super::config::{QpConfig, Receives, RingSizes, Service};
+use super::receive_queue::{self, ReceiveQueue};
+use super::send_queue::{self, Results, SendQueue};
+use super::table::Handle;
+use crate::buffer::Pool;
+use crate::completion::{Completion, Opcode, Status};
+use crate::driver::{Attributes, Dma, QpParameters};
+use crate::ring::{Cqe, ReceiveRing, RingMemory, SendRing};
+
+/// A queue pair of one poller. It stays the same through failures and resets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Qp(pub(super) Handle);
+
+/// Where a QP stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpState {
+    /// It takes receives, and waits for [`Poller::connect`](crate::Poller::connect).
+    Unconnected,
+    /// Firmware is connecting it.
+    Connecting,
+    /// It takes requests.
+    Ready,
+    /// It has stopped, for this cause, and waits for [`Poller::reset`](crate::Poller::reset). The
+    /// cause is [`Status::Flushed`] until the device has told more.
+    Failed(Status),
+    /// It is being reset or destroyed.
+    Resetting,
+}
+
+impl fmt::Display for QpState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unconnected => f.write_str("not connected yet; connect it first"),
+            Self::Connecting => f.write_str("being connected; wait for that to finish"),
+            Self::Ready => f.write_str("already connected; reset it first"),
+            Self::Failed(cause) => write!(f, "in error ({cause}); reset it and connect it again"),
+            Self::Resetting => f.write_str("being reset; wait for that to finish"),
+        }
+    }
+}
+
+/// A QP's memory: the receive ring, the send ring, the atomics' results and the doorbell record.
+pub(super) struct QpMemory {
+    dma: Dma,
+    sizes: RingSizes,
+    results_offset: usize,
+    record_offset: usize,
+}
+
+impl QpMemory {
+    pub fn new<E>(
+        sizes: RingSizes,
+        results: u32,
+        allocate: impl FnOnce(usize) -> Result<Dma, E>,
+    ) -> Result<Self, E> {
+        let results_offset =
+            sizes.receive_wqes as usize * SEGMENT + sizes.send_blocks as usize * BLOCK;
+        // The record has a cache line to itself, since the device reads it.
+        let record_offset =
+            (results_offset + results as usize * size_of::<u64>()).next_multiple_of(BLOCK);
+        Ok(Self { dma: allocate(record_offset + BLOCK)?, sizes, results_offset, record_offset })
+    }
+
+    /// Fills in where the rings lie.
+    pub fn describe(&self, parameters: QpParameters) -> QpParameters {
+        QpParameters {
+            receive_wqes: self.sizes.receive_wqes,
+            receive_segments: 1,
+            send_blocks: self.sizes.send_blocks,
+            ring_iova: self.dma.iova(),
+            record_iova: self.dma.iova() + self.record_offset as u64,
+            ..parameters
+        }
+    }
+
+    /// # Safety
+    /// The ring must not outlive this memory.
+    pub unsafe fn send_ring(&self, qp: u32) -> SendRing {
+        let offset = self.sizes.receive_wqes as usize * SEGMENT;
+        // SAFETY: the ring lies in the memory, which the caller keeps.
+        unsafe { SendRing::new(self.ring(offset, self.sizes.send_blocks, record::SND_DBR), qp) }
+    }
+
+    fn ring(&self, offset: usize, entries: u32, record_word: usize) -> RingMemory {
+        // SAFETY: `new` has made room for each part.
+        unsafe {
+            let record = self.dma.as_ptr().add(self.record_offset).cast::<u32>().add(record_word);
+            RingMemory { ring: self.dma.as_ptr().add(offset), entries, record }
+        }
+    }
+}
+
+pub(super) struct QueuePair {
+    pub handle: Qp,
+    pub number: u32,
+    pub state: QpState,
+    /// Set while the poller fills its receive queue, and has not been told that it needs to.
+    pub asks_for_buffers: bool,
+    pub sq: SendQueue,
+    pub rq: ReceiveQueue,
+    pub setup: Box<Setup>,
+}
+
+/// What only firmware commands need.
+pub(super) struct Setup {
+    pub config: QpConfig,
+    pub parameters: QpParameters,
+    pub q_key: u32,
+    /// The PSN that this connection starts from.
+    pub first_psn: u32,
+    /// Whether a task is changing its state.
+    pub is_busy: bool,
+    _memory: QpMemory,
+}
+
+impl Setup {
+    pub fn allows_remote_access(&self) -> bool {
+        self.config.domain.is_some() && self.config.service == Service::Reliable
+    }
+}
+
+impl QueuePair {
+    /// `memory` must have been sized by `config`.
+    pub fn new(
+        handle: Qp,
+        number: u32,
+        setup: (QpConfig, QpParameters, QpMemory),
+        key: u32,
+        pool: &Rc<Pool>,
+        device: &Attributes,
+    ) -> Self {
+        let (config, parameters, memory) = setup;
+        let pool = Rc::as_ptr(pool);
+        // SAFETY: the memory was sized for these queues, and is kept beside them.
+        let (sq, rq) = unsafe {
+            let words = memory.dma.as_ptr().add(memory.results_offset).cast();
+            let results = Results { words, iova: memory.dma.iova() + memory.results_offset as u64 };
+            let receive_ring =
+                ReceiveRing::new(memory.ring(0, memory.sizes.receive_wqes, record::RCV_DBR));
+            (
+                SendQueue::new(memory.send_ring(number), results, key, pool, &config, device),
+                ReceiveQueue::new(receive_ring, key, pool, &config),
+            )
+        };
+        let q_key = config.q_key.unwrap_or_else(|| fastrand::u32(1..1 << 31));
+        let asks_for_buffers = config.receives == Receives::Pooled;
+        let setup = Box::new(Setup {
+            config,
+            parameters,
+            q_key,
+            first_psn: sq.next_psn as u32,
+            is_busy: true,
+            _memory: memory,
+        });
+        Self { handle, number, state: QpState::Resetting, asks_for_buffers, sq, rq, setup }
+    }
+
+    /// Takes nothing more.
+    pub fn close(&mut self, state: QpState) {
+        self.state = state;
+        self.sq.close();
+        self.rq.close();
+    }
+
+    #[inline(always)]
+    pub fn send_succeeded(&self, entry: send_queue::Entry) -> Completion {
+        let detail =
+            if entry.opcode.is_atomic() { self.sq.last_result() } else { entry.len.into() };
+        self.send_ended(entry, Status::Success, detail)
+    }
+
+    #[inline(always)]
+    pub fn send_ended(&self, entry: send_queue::Entry, status: Status, detail: u64) -> Completion {
+        let send_queue::Entry { tag, buffer, opcode, .. } = entry;
+        Completion {
+            tag,
+            qp: self.handle,
+            detail,
+            qp_number: self.number,
+            opcode,
+            status,
+            is_datagram: false,
+            buffer,
+        }
+    }
+
+    #[inline(always)]
+    pub fn receive_succeeded(&self, mut entry: receive_queue::Entry, cqe: Cqe) -> Completion {
+        let mut len = cqe.get(cqe64::BYTE_CNT);
+        let is_datagram = self.rq.prefix_len != 0;
+        if is_datagram {
+            len = len.saturating_sub(self.rq.prefix_len);
+            entry.buffer.set_source(cqe.word(cqe64::SOURCE_QPN));
+        }
+        let opcode = match cqe.opcode() {
+            cqe_opcode::RESP_WR_IMM => Opcode::RemoteWrite,
+            cqe_opcode::RESP_SEND_IMM => Opcode::ReceiveWithImmediate,
+            _ => Opcode::Receive,
+        };
+        entry.buffer.set_received(if opcode == Opcode::RemoteWrite { 0 } else { len });
+        let detail = u64::from(cqe.get(cqe64::IMMEDIATE)) << 32 | u64::from(len);
+        Completion { opcode, is_datagram, ..self.receive_ended(entry, Status::Success, detail) }
+    }
+
+    pub fn receive_failed(
+        &self,
+        mut entry: receive_queue::Entry,
+        status: Status,
+        detail: u64,
+    ) -> Completion {
+        entry.buffer.set_received(0);
+        self.receive_ended(entry, status, detail)
+    }
+
+    #[inline(always)]
+    fn receive_ended(
+        &self,
+        entry: receive_queue::Entry,
+        status: Status,
+        detail: u64,
+    ) -> Completion {
+        let (tag, buffer, opcode) = (entry.tag, Some(entry.buffer), Opcode::Receive);
+        Completion {
+            tag,
+            qp: self.handle,
+            detail,
+            qp_number: self.number,
+            opcode,
+            status,
+            is_datagram: false,
+            buffer,
+        }
+    }
+}

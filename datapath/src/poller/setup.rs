@@ -1,0 +1,270 @@
+//! A poller's own objects on the device: made first, and freed last.
+//!
+//! Memory is released only after firmware has confirmed that the device is done with it, or the
+//! device has lost its way to memory. Otherwise it is leaked.
+
+#![expect(unsafe_code, reason = "the CQ is laid out in memory shared with the device")]
+
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::mem;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use hugepages::PageSize;
+use mlx5::cqe::cqe64;
+use pci::Caching;
+
+use super::config::{PollerConfig, QpConfig, Receives};
+use super::domain::DomainObjects;
+use super::{Poller, probe};
+use crate::buffer::Pool;
+use crate::device::Device;
+use crate::driver::{
+    Commands, CqParameters, DeviceError, Dma, Hca, QpParameters, Service, Subject, Uar,
+};
+use crate::error::Error;
+use crate::ring::{CompletionRing, Doorbell, DoorbellMode, RingMemory};
+
+pub(super) struct Resources {
+    uar: Uar,
+    cq: u32,
+    pub domain: DomainObjects,
+    pub counter_set: Option<u8>,
+    pub page_size: PageSize,
+    cq_memory: Option<Dma>,
+    config: PollerConfig,
+    /// The depths of all QPs, added up.
+    completions_committed: u32,
+    /// Pooled buffers that came with QPs that have since been destroyed.
+    spare_buffers: u32,
+}
+
+/// What has been made so far, to be freed in reverse.
+#[derive(Default)]
+struct Made {
+    uar: Option<Uar>,
+    cq: Option<u32>,
+    domain: Option<DomainObjects>,
+    counter_set: Option<u8>,
+}
+
+impl Made {
+    async fn free(&self, commands: &Commands) -> Result<(), DeviceError> {
+        if let Some(set) = self.counter_set {
+            commands.dealloc_counter_set(set).await?;
+        }
+        if let Some(domain) = self.domain {
+            domain.destroy(commands).await?;
+        }
+        if let Some(cq) = self.cq {
+            commands.destroy_cq(cq).await?;
+        }
+        if let Some(uar) = self.uar {
+            commands.dealloc_uar(uar).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Resources {
+    /// Those of a QP on this poller, without its rings.
+    pub fn qp_parameters(&self, service: Service, domain: u32, user_index: u32) -> QpParameters {
+        let (uar, cq) = (self.uar, self.cq);
+        QpParameters {
+            service,
+            domain,
+            uar,
+            user_index,
+            cq,
+            receive_wqes: 0,
+            receive_segments: 0,
+            send_blocks: 0,
+            ring_iova: 0,
+            record_iova: 0,
+        }
+    }
+
+    pub fn note_pages(&mut self, page_size: PageSize) {
+        self.page_size = self.page_size.min(page_size);
+    }
+}
+
+impl Poller {
+    pub(crate) fn new(device: Device, config: &PollerConfig) -> Result<Self, Error> {
+        let hca = &device.0.hca;
+        let entries = config.cq_entries(hca.attributes())?;
+        let ring_len = entries as usize * cqe64::LEN;
+        let memory = hca.allocate(ring_len + cqe64::LEN)?;
+        // SAFETY: the memory holds the ring and then its record, and the poller keeps it.
+        let mut cq = unsafe {
+            let ring = memory.as_ptr();
+            CompletionRing::new(RingMemory { ring, entries, record: ring.add(ring_len).cast() })
+        };
+
+        let share = RefCell::new(None::<Box<dyn pci::Share>>);
+        let step = || share.borrow_mut().iter_mut().for_each(|share| share.step());
+        let mut made = Made::default();
+        let make = async {
+            let commands = hca.commands();
+            let uar = *made.uar.insert(commands.alloc_uar().await?);
+            share.replace(hca.function().adopt(uar.register.page)?);
+            let (ring_iova, record_iova) = (memory.iova(), memory.iova() + ring_len as u64);
+            let resources = Resources {
+                uar,
+                cq: *made.cq.insert(
+                    commands
+                        .create_cq(CqParameters { uar, entries, ring_iova, record_iova })
+                        .await?,
+                ),
+                domain: *made.domain.insert(DomainObjects::create(commands).await?),
+                counter_set: commands.alloc_counter_set().await?,
+                page_size: memory.page_size(),
+                cq_memory: None,
+                config: config.clone(),
+                completions_committed: 0,
+                spare_buffers: 0,
+            };
+            made.counter_set = resources.counter_set;
+            let doorbell = choose_doorbell(&device, &resources, &mut cq).await?;
+            Ok::<_, DeviceError>((resources, doorbell))
+        };
+        let (resources, doorbell) = match hca.block_on(make, step) {
+            Ok(parts) => parts,
+            Err(error) => {
+                if hca.block_on(made.free(hca.commands()), step).is_err() && hca.fault().is_none() {
+                    mem::forget(memory);
+                }
+                return Err(error.into());
+            }
+        };
+
+        let device_events = Arc::default();
+        hca.watch(Subject::Cq(resources.cq), Arc::clone(&device_events));
+        let mut poller = Self {
+            cq,
+            qps: Default::default(),
+            qp_numbers: HashMap::new(),
+            backlog: VecDeque::new(),
+            doorbell,
+            pool: Rc::default(),
+            hungry: VecDeque::new(),
+            share: share.into_inner(),
+            turns_to_housekeeping: 1,
+            next_service: Instant::now(),
+            tasks: VecDeque::new(),
+            events: VecDeque::new(),
+            device_events,
+            mailbox: Arc::default(),
+            domains: Default::default(),
+            windows: Default::default(),
+            resources: Resources { cq_memory: Some(memory), ..resources },
+            totals: Default::default(),
+            port_is_up: hca.port_is_up(),
+            has_failed: false,
+            should_stop: false,
+            device: device.clone(),
+        };
+        poller.grow_pool(config.buffers)?;
+        Ok(poller)
+    }
+
+    /// Sets aside what a QP needs: room in the CQ for a whole flush, and its receive buffers.
+    pub(super) fn commit(&mut self, config: &QpConfig) -> Result<(), Error> {
+        let (needed, capacity) =
+            (config.send_depth + config.receive_depth, self.resources.config.completion_capacity);
+        let free = capacity - self.resources.completions_committed;
+        if needed > free {
+            return Err(Error::NoCompletionRoom { needed, free, capacity });
+        }
+        let buffers = pooled_receives(config);
+        self.grow_pool(buffers.saturating_sub(self.resources.spare_buffers))?;
+        self.resources.spare_buffers = self.resources.spare_buffers.saturating_sub(buffers);
+        self.resources.completions_committed += needed;
+        self.count_user(config.domain, 1);
+        Ok(())
+    }
+
+    pub(super) fn uncommit(&mut self, config: &QpConfig) {
+        self.resources.completions_committed -= config.send_depth + config.receive_depth;
+        self.resources.spare_buffers += pooled_receives(config);
+        self.count_user(config.domain, -1);
+    }
+
+    fn grow_pool(&mut self, count: u32) -> Result<(), Error> {
+        if count != 0 {
+            let capacity = self.resources.config.buffer_len;
+            let memory = self.device.0.hca.allocate(Pool::slab_len(count, capacity))?;
+            self.resources.note_pages(memory.page_size());
+            self.pool.grow(memory, count, capacity);
+        }
+        Ok(())
+    }
+}
+
+fn pooled_receives(config: &QpConfig) -> u32 {
+    if config.receives == Receives::Pooled { config.receive_depth } else { 0 }
+}
+
+async fn choose_doorbell(
+    device: &Device,
+    resources: &Resources,
+    cq: &mut CompletionRing,
+) -> Result<Doorbell, DeviceError> {
+    let (hca, known) = (&device.0.hca, &device.0.doorbell_mode);
+    let map = |caching| hca.function().map_doorbell(resources.uar.register, caching);
+    if hca.attributes().blueflame_len.is_some()
+        && known.get() != Some(&DoorbellMode::Uncached)
+        && let Some(window) = map(Caching::WriteCombining)?
+    {
+        let mut doorbell = Doorbell::new(window, DoorbellMode::BlueFlame);
+        if known.get().is_some()
+            || probe::blueflame_works(hca, resources, cq, &mut doorbell).await?
+        {
+            let _ = known.set(DoorbellMode::BlueFlame);
+            return Ok(doorbell);
+        }
+    }
+    let _ = known.set(DoorbellMode::Uncached);
+    let window =
+        map(Caching::Uncached)?.ok_or(DeviceError::MissingCapability("a doorbell page"))?;
+    Ok(Doorbell::new(window, DoorbellMode::Uncached))
+}
+
+impl Drop for Poller {
+    fn drop(&mut self) {
+        self.run_tasks_while(|_| true);
+        self.report();
+        self.mailbox.is_closed.store(true, Ordering::Release);
+
+        let Resources { uar, cq, domain, counter_set, .. } = self.resources;
+        let hca: &Hca = &self.device.0.hca;
+        let commands = hca.commands();
+        let free = async {
+            hca.unwatch(Subject::Cq(cq));
+            for qp in self.qps.iter() {
+                hca.unwatch(Subject::Qp(qp.number));
+                commands.destroy_qp(qp.number).await?;
+            }
+            for key in self.windows.keys() {
+                commands.destroy_key(key).await?;
+            }
+            for domain in self.domains.iter() {
+                domain.objects.destroy(commands).await?;
+            }
+            Made { uar: Some(uar), cq: Some(cq), domain: Some(domain), counter_set }
+                .free(commands)
+                .await
+        };
+        let freed = hca.block_on(free, || self.share.iter_mut().for_each(|share| share.step()));
+        if freed.is_err() && hca.fault().is_none() {
+            mem::forget((
+                mem::take(&mut self.qps),
+                mem::take(&mut self.windows),
+                self.resources.cq_memory.take(),
+            ));
+        }
+    }
+}
