@@ -31,9 +31,9 @@ pub use error::DeviceError;
 pub(crate) use events::{AsyncEvent, Subject};
 pub(crate) use hca::Hca;
 pub(crate) use memory::Dma;
-pub use objects::{Access, TransportCounters};
 #[cfg(test)]
 pub(crate) use objects::QpStatus;
+pub use objects::{Access, TransportCounters};
 pub(crate) use objects::{
     Commands, CqParameters, HOP_LIMIT, InitParameters, PathParameters, QpParameters,
     SendParameters, Service, Uar, udp_source_port,
