@@ -297,6 +297,8 @@ impl<T: Copy + Default> Requester<T> {
         (self.retries_left, self.rnr_retries_left) = (self.policy.retries, self.policy.rnr_retries);
         (self.rewound, self.restart_timer) = (false, true);
         if self.cursor.is_some_and(|cursor| cursor.psn.precedes(psn)) {
+            // A pause always holds the cursor back, and another copy of its packet has got through.
+            self.rnr_deadline = None;
             self.seek(self.oldest, psn);
         }
     }
