@@ -249,6 +249,9 @@ impl<T: Copy + Default> Requester<T> {
             return Ok(());
         }
         let Some(timeout) = timer::ack_timeout(self.policy.ack_timeout_code) else { return Ok(()) };
+        let latest = peer_now + timeout.as_nanos() as Nanos;
+        // The clock steps back when a port comes up, and the peer's time counts again.
+        self.ack_deadline = self.ack_deadline.min(latest);
         if self.is_idle() || (!self.restart_timer && peer_now < self.ack_deadline) {
             return Ok(());
         }
@@ -257,7 +260,7 @@ impl<T: Copy + Default> Requester<T> {
             self.retry()?;
         }
         self.restart_timer = false;
-        self.ack_deadline = peer_now + timeout.as_nanos() as Nanos;
+        self.ack_deadline = latest;
         Ok(())
     }
 
