@@ -317,8 +317,12 @@ impl<T: Copy + Default> Requester<T> {
         let flight = *self.flight(self.oldest);
         let offset = self.unacknowledged.since(flight.first) << self.mtu_shift;
         let expected_len = (flight.len - offset).min(1 << self.mtu_shift);
+        let opcode = headers.bth().opcode;
+        if opcode != Opcode::READ_RESPONSE_MIDDLE && headers.aeth().syndrome != Syndrome::Ack {
+            return Err(Fault::BadResponse);
+        }
         // A resumed READ may be answered from its first or a middle opcode, so only the length counts.
-        match (flight.class, headers.bth().opcode == Opcode::ATOMIC_ACKNOWLEDGE) {
+        match (flight.class, opcode == Opcode::ATOMIC_ACKNOWLEDGE) {
             (Class::Atomic, true) => {
                 owner.place_original(flight.token, headers.original_value())?
             }
