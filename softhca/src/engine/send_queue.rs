@@ -234,6 +234,9 @@ impl SendQueue {
         payload: Payload,
         memory: &mut Memory,
     ) -> Result<(), Fault> {
+        if payload.len() == 0 {
+            return Ok(());
+        }
         self.for_each_piece(*wqe, offset, payload.len(), &mut |source, skip, done, len| {
             let Source::Memory { key, address } = source else { return Err(Fault::LocalOperation) };
             let place = Place { domain: self.domain, key, address }.offset_by(skip);
