@@ -32,7 +32,7 @@ pub(super) struct Control {
     pub token: Token,
     pub immediate: u32,
     pub segments: u32,
-    /// Whether it names its own QP and its own place in the ring.
+    /// Whether it names its own QP and its own place in the ring, with no carry into the modifier.
     pub is_in_place: bool,
 }
 
@@ -165,7 +165,8 @@ impl SendQueue {
             token: Token { index, opcode, flags },
             immediate: control::IMM.get(&bytes),
             segments: control::DS.get(&bytes),
-            is_in_place: control::INDEX.get(&bytes) == u32::from(index)
+            is_in_place: control::OPMOD.get(&bytes) << 16 | control::INDEX.get(&bytes)
+                == u32::from(index)
                 && control::QPN.get(&bytes) == self.qp,
         }
     }
