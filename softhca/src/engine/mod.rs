@@ -26,7 +26,7 @@ use self::doorbell::{Rung, Watcher};
 use self::order::{Desk, Inbox};
 use self::queues::Queues;
 use crate::backplane::Backplane;
-use crate::link::{Link, Loss, Lossy, SharedMemory};
+use crate::link::{Link, Loss, Lossy, Packet, SharedMemory, Sink};
 use crate::transport::Nanos;
 
 /// How often timers and the link are looked at.
@@ -93,6 +93,12 @@ struct Core<L> {
     options: EngineOptions,
 }
 
+struct Deaf;
+
+impl Sink for Deaf {
+    fn deliver(&mut self, _: &Packet) {}
+}
+
 impl<L: Link> Core<L> {
     fn new(link: L, queues: Queues, inbox: Inbox, options: &EngineOptions) -> Self {
         let options = options.clone();
@@ -115,6 +121,8 @@ impl<L: Link> Core<L> {
             if self.clock.is_due() {
                 self.keep_time();
             }
+        } else {
+            self.lose_packets();
         }
         if self.inbox.has_mail() {
             self.obey();
@@ -152,6 +160,15 @@ impl<L: Link> Core<L> {
         if self.options.eager_fetch {
             self.queues.fetch_all();
             self.clock.hurry();
+        }
+    }
+
+    /// A dead card is not a poller that has paused: its peers must time out.
+    #[cold]
+    fn lose_packets(&mut self) {
+        self.link.receive(&mut Deaf);
+        if self.clock.is_due() {
+            self.link.tick(self.clock.read());
         }
     }
 
