@@ -97,6 +97,7 @@ fn modify(qp: &mut QueuePair, transition: Transition, link: &mut impl Link, host
                 link.expect(context.peer);
                 (context.remote_qp, context.mtu) = (connection.remote_qp, connection.mtu);
                 context.max_message_len = connection.max_message_len;
+                context.fit_to_port(host);
                 qp.responder = Some(Responder::new(&connection));
             }
             qp.state = State::ReadyToReceive;

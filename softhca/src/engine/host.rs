@@ -12,6 +12,8 @@ use crate::transport::Nanos;
 pub(super) struct Host {
     pub backplane: Arc<Backplane>,
     pub settings: Settings,
+    /// The shortest RC payload that the port does not let in.
+    pub refused_len: usize,
     generation: Option<u64>,
     pub memory: Memory,
     /// QPs know their CQs by position here.
@@ -28,6 +30,7 @@ impl Host {
     pub fn new(backplane: Arc<Backplane>) -> Self {
         Self {
             settings: Settings::default(),
+            refused_len: 0,
             generation: None,
             memory: Memory::new(backplane.clone()),
             backplane,
@@ -39,20 +42,16 @@ impl Host {
         }
     }
 
-    /// Drops outdated copies, and says whether the device may touch host memory.
     #[inline(always)]
-    pub fn refresh(&mut self) -> bool {
-        let generation = Some(self.backplane.generation());
-        if self.generation != generation {
-            self.reload(generation);
-        }
-        self.settings.running
+    pub fn is_outdated(&self) -> bool {
+        self.generation != Some(self.backplane.generation())
     }
 
-    #[cold]
-    fn reload(&mut self, generation: Option<u64>) {
-        self.generation = generation;
+    pub fn reload(&mut self) {
+        self.generation = Some(self.backplane.generation());
         self.settings = self.backplane.settings();
+        self.refused_len =
+            if self.settings.port_up { self.settings.path_mtu as usize + 1 } else { 0 };
         self.memory.forget();
     }
 

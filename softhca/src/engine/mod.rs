@@ -109,7 +109,7 @@ impl<L: Link> Core<L> {
     #[inline(always)]
     fn turn(&mut self) -> bool {
         let mut busy = false;
-        if self.queues.host.refresh() {
+        if self.queues.refresh() {
             self.take_doorbells();
             // Requests leave before packets are looked for, and acknowledgements before the caller
             // learns of what they acknowledge: it may never step again.
@@ -176,7 +176,7 @@ impl<L: Link> Core<L> {
     fn obey(&mut self) {
         // Whatever firmware changed before it gave these orders takes effect before they are answered.
         let orders = self.inbox.take();
-        self.queues.host.refresh();
+        self.queues.refresh();
         for (order, answer) in orders {
             let _ = answer.send(control::obey(self, order));
         }
@@ -191,7 +191,7 @@ impl<L: Link> pci::Share for Core<L> {
 
 impl<L: Link> Engine for Core<L> {
     fn ring(&mut self, uar: u32, doorbell: [u8; 8]) {
-        if self.queues.host.refresh() {
+        if self.queues.refresh() {
             self.queues.ring(uar, doorbell);
         }
     }

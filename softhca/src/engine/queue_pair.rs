@@ -48,6 +48,8 @@ pub(super) struct Context {
     pub remote_qp: u32,
     pub mtu: u32,
     pub max_message_len: u32,
+    /// The longest message that is one packet, and that no limit refuses.
+    pub max_plain_len: u32,
 }
 
 pub(super) struct QueuePair {
@@ -68,6 +70,10 @@ pub(super) struct QueuePair {
 }
 
 impl Context {
+    pub fn fit_to_port(&mut self, host: &Host) {
+        self.max_plain_len = self.mtu.min(self.max_message_len).min(host.settings.path_mtu);
+    }
+
     #[inline(always)]
     pub fn cqe(&self, opcode: u8, wqe_counter: u16) -> Cqe {
         Cqe { opcode, qp: self.number, user_index: self.user_index, wqe_counter, ..Cqe::default() }
@@ -115,6 +121,7 @@ impl QueuePair {
                 remote_qp: 0,
                 mtu: 0,
                 max_message_len: 0,
+                max_plain_len: 0,
             },
             state: State::Reset,
             sq: SendQueue::new(memory, record, rq.len(), spec.log_send_blocks, number, domain),

@@ -60,6 +60,24 @@ impl Queues {
         }
     }
 
+    /// Drops outdated copies, and says whether the device may touch host memory.
+    #[inline(always)]
+    pub fn refresh(&mut self) -> bool {
+        if self.host.is_outdated() {
+            self.reload();
+        }
+        self.host.settings.running
+    }
+
+    #[cold]
+    fn reload(&mut self) {
+        let path_mtu = self.host.settings.path_mtu;
+        self.host.reload();
+        if self.host.settings.path_mtu != path_mtu {
+            self.table.0.iter_mut().flatten().for_each(|qp| qp.context.fit_to_port(&self.host));
+        }
+    }
+
     pub fn qps(&self) -> impl Iterator<Item = &QueuePair> {
         self.table.0.iter().flatten().map(Box::as_ref)
     }
@@ -236,7 +254,9 @@ fn needs_timer(qp: &QueuePair) -> bool {
 impl Sink for Queues {
     #[inline(always)]
     fn deliver(&mut self, packet: &Packet) {
-        if self.host.settings.port_up
+        // A datagram has its network header in its payload, and is measured later.
+        if (packet.payload.len() < self.host.refused_len
+            || self.host.settings.port_up && !packet.headers.bth().opcode.is_reliable())
             && let Some(qp) = self.table.get(packet.headers.bth().destination_qp)
             && qp.deliver(packet, &mut self.host)
         {

@@ -123,7 +123,7 @@ impl Requests<'_> {
         outlet: &mut impl Outlet,
     ) -> Result<Progress, Unsent> {
         let wqe = self.sq.parse(control, opcode, Service::Rc).map_err(Unsent::Fault)?;
-        if wqe.len > self.context.mtu || control.has(flag::FENCE) {
+        if wqe.len > self.context.max_plain_len || control.has(flag::FENCE) {
             return self.start();
         }
         let part = Part { psn: self.requester.next_psn(), offset: 0, len: wqe.len, last: true };
@@ -161,7 +161,10 @@ impl Requests<'_> {
     fn send_part(&mut self, outlet: &mut impl Outlet) -> Result<(), Unsent> {
         if let Some((token, part)) = self.requester.next_part() {
             let wqe = self.sq.fetch(token.index, Service::Rc).map_err(Unsent::Fault)?;
-            self.emit(&wqe, token.opcode, part, outlet)?;
+            // A packet that is too long for the port is lost there.
+            if part.len <= self.host.settings.path_mtu || token.opcode == opcode::RDMA_READ {
+                self.emit(&wqe, token.opcode, part, outlet)?;
+            }
             self.requester.sent(part);
         }
         Ok(())
@@ -272,6 +275,7 @@ fn send_response(
             0,
             |_| Ok(()),
         ),
+        Response::Read { source, .. } if source.len > host.settings.path_mtu => Ok(()),
         Response::Read { psn, aeth, opcode, source } => outlet.send(
             |bytes| {
                 let headers = HeaderWriter::new(bytes, bth(opcode, psn));

@@ -173,7 +173,7 @@ fn sizes_that_have_no_meaning_are_refused() {
     }
     let mut path = host.connect(0, set(&[(qpc::LOG_MSG_MAX, 6)]));
     assert_eq!(host.send(&mut path, 64), 0);
-    assert_ne!(host.send(&mut path, 65), 0);
+    assert_eq!(host.send(&mut path, 65), mlx5::cqe::syndrome::LOCAL_LENGTH_ERR);
 }
 
 #[test]
