@@ -1,0 +1,85 @@
+//! Why a command failed, and what to do about it.
+
+use std::io;
+use std::net::SocketAddr;
+
+use spinverbs::{PostError, Refused};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Usage(String),
+
+    #[error(transparent)]
+    Library(#[from] spinverbs::Error),
+
+    #[error(transparent)]
+    Serve(#[from] softhca::serve::ServeError),
+
+    #[error("the driver broke the device's rules {0} time(s); each is listed above")]
+    Violations(usize),
+
+    #[error(
+        "both ends in one process need a core each, and this process's cpuset allows only {0:?}; \
+         widen it (taskset, docker --cpuset-cpus), or run each end by itself, one with --listen"
+    )]
+    TooFewCores(Vec<usize>),
+
+    #[error("cannot find the host {host:?}: {source}; check its spelling, or give an IP address")]
+    Resolve { host: String, source: io::Error },
+
+    #[error("cannot listen on {address}: {source}; choose a free port, on an address of this host")]
+    Listen { address: String, source: io::Error },
+
+    #[error("cannot reach a server at {address}: {source}; start one there with --listen")]
+    Connect { address: String, source: io::Error },
+
+    #[error(
+        "the peer {peer} has vanished: {how}; check its process and the network, and run again"
+    )]
+    PeerVanished { peer: SocketAddr, how: String },
+
+    #[error("the peer {peer} failed: {reason}")]
+    PeerFailed { peer: SocketAddr, reason: String },
+
+    #[error("the peer {peer} {fault}; run the same command of the same spinverbs at both ends")]
+    Protocol { peer: SocketAddr, fault: String },
+
+    #[error("RDMA with the peer {peer} failed: {source}")]
+    Transfer { peer: SocketAddr, source: spinverbs::Error },
+
+    /// The session, which knows who the other end is, turns it into [`Self::Protocol`].
+    #[error("the other end {0}")]
+    Unexpected(String),
+
+    /// The session replaces it with the reason.
+    #[error("the run was stopped")]
+    Stopped,
+
+    #[error(
+        "nothing has completed for {0} s; check the link, and that the other end gets its core"
+    )]
+    Stalled(u64),
+
+    #[error("verification failed: {0}; do not trust this device, link or memory with data")]
+    Mismatch(String),
+
+    #[error("cannot write the result to standard output: {0}")]
+    Output(#[source] io::Error),
+}
+
+impl From<PostError> for Error {
+    #[cold]
+    fn from(error: PostError) -> Self {
+        Self::Library(error.into())
+    }
+}
+
+impl<T, E: Into<spinverbs::Error>> From<Refused<T, E>> for Error {
+    #[inline(always)]
+    fn from(refused: Refused<T, E>) -> Self {
+        Self::Library(refused.into())
+    }
+}

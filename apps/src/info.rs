@@ -1,0 +1,85 @@
+//! `spinverbs info`: what a device is and allows, and which others the host has.
+
+use serde_json::{Value, json};
+use spinverbs::pci::{self, Listing};
+use spinverbs::{Attributes, is_connectx};
+
+use crate::arguments::DeviceArguments;
+use crate::error::Result;
+use crate::report::{BOLD, Report, Setup};
+use crate::units::{Size, grouped};
+
+pub fn run(arguments: &DeviceArguments) -> Result<Report> {
+    let device = arguments.open()?;
+    let mut report = Report::default();
+    report.line(format_args!("{BOLD}Device{BOLD:#}"));
+    // Making a poller is what probes the doorbell.
+    Setup::of(&device.poller()?).add_to(&mut report);
+    add_port(&mut report, device.attributes());
+    add_limits(&mut report, device.attributes());
+    add_functions(&mut report, &pci::find(is_connectx));
+    Ok(report)
+}
+
+fn add_port(report: &mut Report, device: &Attributes) {
+    let Attributes { link_mtu, path_mtu, is_virtual_function, .. } = *device;
+    let mac = device.mac.map(|byte| format!("{byte:02x}")).join(":");
+    report.line(format_args!("\n{BOLD}Port{BOLD:#}"));
+    report.row("function", if is_virtual_function { "virtual" } else { "physical" });
+    report.row("MAC", &mac);
+    report.row("GID", device.gid);
+    report.row("MTU", format_args!("{link_mtu} B on the link, {path_mtu} B of payload"));
+    report.keys(json!({
+        "virtual_function": is_virtual_function,
+        "mac": mac,
+        "gid": device.gid,
+        "link_mtu": link_mtu,
+        "path_mtu": path_mtu,
+    }));
+}
+
+fn add_limits(report: &mut Report, device: &Attributes) {
+    let count = |count: u32, what: &str| (count, format!("{} {what}", grouped(count.into())));
+    let bytes = |len: u32, what: &str| (len, format!("{} {what}", Size(len as usize)));
+    let limits = [
+        ("message", "max_message_len", bytes(device.max_message_len, "long")),
+        ("QPs", "max_queue_pairs", count(device.max_queue_pairs, "at once")),
+        ("queues", "max_queue_entries", count(device.max_queue_entries, "entries in an SQ or RQ")),
+        ("", "max_cq_entries", count(device.max_cq_entries, "entries in a CQ")),
+        ("WQEs", "max_send_wqe_len", bytes(device.max_send_wqe_len, "to send")),
+        ("", "max_receive_wqe_len", bytes(device.max_receive_wqe_len, "to receive")),
+        ("READs", "max_initiator_depth", count(device.max_initiator_depth, "asked by a QP")),
+        ("", "max_responder_depth", count(device.max_responder_depth, "served by a QP")),
+    ];
+    report.line(format_args!("\n{BOLD}Limits{BOLD:#}"));
+    for (label, key, (value, text)) in limits {
+        report.row(label, text);
+        report.keys(json!({ key: value }));
+    }
+    report.row("atomics", if device.atomics { "8 B" } else { "none" });
+    let blueflame = device.blueflame_len.map(|len| format!("{}, if write-combining", Size(len)));
+    report.row("BlueFlame", blueflame.as_deref().unwrap_or("none"));
+    report.keys(json!({ "atomics": device.atomics, "blueflame_len": device.blueflame_len }));
+}
+
+fn add_functions(report: &mut Report, functions: &[Listing]) {
+    report.line(format_args!("\n{BOLD}ConnectX functions on this host{BOLD:#}"));
+    if functions.is_empty() {
+        report.line("  none");
+    }
+    let mut objects: Vec<Value> = Vec::new();
+    for Listing { address, identity, driver, iommu_group, numa_node, .. } in functions {
+        let bound = driver.as_deref().unwrap_or("no driver");
+        let group = iommu_group.map_or("no IOMMU".into(), |group| format!("IOMMU group {group}"));
+        let node = numa_node.map_or_else(String::new, |node| format!(", NUMA node {node}"));
+        report.line(format_args!("  {address}  {identity}, {bound}, {group}{node}"));
+        objects.push(json!({
+            "address": address.to_string(),
+            "id": identity.to_string(),
+            "driver": driver,
+            "iommu_group": iommu_group,
+            "numa_node": numa_node,
+        }));
+    }
+    report.keys(json!({ "functions": objects }));
+}

@@ -1,0 +1,48 @@
+//! The `spinverbs` command.
+//!
+//! A command returns one [`Report`], which alone goes to standard output. The exit status is 0 for
+//! success, 1 for failure and 2 for a command line that makes no sense.
+
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod bw;
+mod cores;
+mod distribution;
+mod error;
+mod histogram;
+mod info;
+mod lat;
+mod report;
+mod serve;
+mod session;
+mod traffic;
+mod units;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::arguments::{Arguments, Command};
+use crate::error::{Error, Result};
+use crate::report::Report;
+
+fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    match run(&command).and_then(|report| report.print(json)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            report::tell(format_args!("error: {error}"));
+            ExitCode::from(if matches!(error, Error::Usage(_)) { 2 } else { 1 })
+        }
+    }
+}
+
+fn run(command: &Command) -> Result<Report> {
+    match command {
+        Command::Lat(arguments) => lat::run(arguments),
+        Command::Bw(arguments) => bw::run(arguments),
+        Command::Info(device) => info::run(device),
+        Command::Softhca { socket } => serve::run(socket),
+    }
+}
