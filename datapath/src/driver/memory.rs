@@ -56,7 +56,8 @@ impl Memory {
             Pages::Exactly(size) => size.max(PageSize::Huge2M).bytes(),
             Pages::Best => PageSize::Huge2M.bytes(),
         };
-        if len == 0 || len > shared_len / 4 {
+        // Less than half a huge page would be given ordinary pages if it had a region to itself.
+        if len == 0 || len >= shared_len / 2 {
             let (region, iova) = self.map(len)?;
             return Ok(Dma {
                 region,

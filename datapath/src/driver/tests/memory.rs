@@ -51,3 +51,12 @@ fn memory_outlives_the_device_and_does_not_disturb_its_next_driver() {
     assert_eq!(survivors.map(|dma| dma.read(60)), [*b"kept"; 2]);
     assert_eq!(card.mappings(), mappings);
 }
+
+#[test]
+fn an_allocation_too_small_for_a_huge_page_of_its_own_shares_one() {
+    on_device(Options::default(), |hca, card| {
+        let before = card.mappings();
+        let _four = [(); 4].map(|()| hca.allocate((1 << 20) - 1).unwrap());
+        assert!(card.mappings() <= before + 2);
+    });
+}
