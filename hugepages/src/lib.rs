@@ -12,6 +12,7 @@
 //! # Ok::<(), hugepages::Error>(())
 //! ```
 
+pub mod barrier;
 mod copy;
 mod error;
 mod fork;

@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use hugepages::{IovaSpace, PageSize, Pages, Placement, Region};
+use hugepages::{IovaSpace, PageSize, Pages, Placement, Region, barrier};
 use mlx5::Bits;
 use mlx5::register::uar::ADAPTER_PAGE_SIZE;
 
@@ -187,7 +187,7 @@ impl Dma {
     pub(super) fn read<const N: usize>(&self, offset: usize) -> [u8; N] {
         // SAFETY: `at` checked the bounds, and any bytes are a valid array.
         let bytes = unsafe { self.at(offset, N).cast::<[u8; N]>().read() };
-        order_after_loads();
+        barrier::after_device();
         bytes
     }
 
@@ -197,7 +197,7 @@ impl Dma {
         assert!(word.is_aligned());
         // SAFETY: the word is in bounds and aligned, and `&self` keeps our own writes away.
         let word = unsafe { AtomicU32::from_ptr(word) }.load(Ordering::Acquire);
-        order_after_loads();
+        barrier::after_device();
         field.extract(u32::from_be(word))
     }
 
@@ -213,15 +213,4 @@ impl Drop for Dma {
             memory.release(self);
         }
     }
-}
-
-/// Keeps every later access behind the earlier loads, as a device sees them.
-fn order_after_loads() {
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier changes no register and no memory.
-    unsafe {
-        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
-    }
-    #[cfg(not(target_arch = "aarch64"))]
-    std::sync::atomic::fence(Ordering::Acquire);
 }

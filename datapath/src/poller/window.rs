@@ -11,6 +11,8 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use hugepages::barrier::{after_device, before_device};
+
 use super::table::{Handle, Handled, Table};
 use super::task::Context;
 use super::{Domain, Pending, Poller};
@@ -18,7 +20,6 @@ use crate::address::RemoteWindow;
 use crate::buffer::Buffer;
 use crate::driver::Access;
 use crate::error::{Error, PostError, Refused, check_range};
-use crate::ring::{after_device, before_device};
 
 /// A buffer that peers can WRITE, READ or apply atomics to.
 ///

@@ -6,14 +6,12 @@
 
 #![expect(unsafe_code, reason = "rings and doorbells are memory shared with the device")]
 
-mod barrier;
 mod completion;
 mod doorbell;
 mod ledger;
 mod receive;
 mod send;
 
-pub(crate) use barrier::{after_device, before_device};
 pub(crate) use completion::{CompletionRing, Cqe};
 pub(crate) use doorbell::Doorbell;
 pub use doorbell::DoorbellMode;
@@ -22,6 +20,8 @@ pub(crate) use receive::ReceiveRing;
 pub(crate) use send::{Control, SendRing, Written, inline_segments};
 
 use std::ptr::NonNull;
+
+use hugepages::barrier;
 
 /// Where a ring lies.
 #[derive(Clone, Copy)]

@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use hugepages::barrier;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::region::DeviceRegion;
@@ -56,7 +57,7 @@ impl Bar {
         } else if self.region.read(offset, &mut bytes).is_err() {
             return NO_ANSWER;
         }
-        barrier::register_load_before_memory_loads();
+        barrier::after_device();
         bytes
     }
 
@@ -64,7 +65,7 @@ impl Bar {
         if !offset.is_multiple_of(4) {
             return;
         }
-        barrier::memory_stores_before_register_store();
+        barrier::before_device();
         if let Some(register) = self.mapped(offset, 4) {
             // SAFETY: the four bytes are aligned, and mapped for as long as `self` lives.
             unsafe { register.cast::<u32>().write_volatile(u32::from_ne_bytes(bytes)) };
@@ -121,36 +122,3 @@ impl Bar {
 fn first_byte(mapping: &MmapRaw) -> NonNull<u8> {
     NonNull::new(mapping.as_mut_ptr()).expect("the kernel maps nothing at address 0")
 }
-
-/// The processor keeps uncached accesses in order with ordinary ones; only the compiler must be told.
-#[cfg(target_arch = "x86_64")]
-mod barrier {
-    use std::sync::atomic::{Ordering, compiler_fence};
-
-    pub(super) fn memory_stores_before_register_store() {
-        compiler_fence(Ordering::SeqCst);
-    }
-
-    pub(super) fn register_load_before_memory_loads() {
-        compiler_fence(Ordering::SeqCst);
-    }
-}
-
-/// Rust's fences cover the inner shareable domain, and a device sits in the outer one.
-#[cfg(target_arch = "aarch64")]
-mod barrier {
-    use std::arch::asm;
-
-    pub(super) fn memory_stores_before_register_store() {
-        // SAFETY: a barrier changes no register and no memory.
-        unsafe { asm!("dmb oshst", options(nostack, preserves_flags)) }
-    }
-
-    pub(super) fn register_load_before_memory_loads() {
-        // SAFETY: a barrier changes no register and no memory.
-        unsafe { asm!("dmb oshld", options(nostack, preserves_flags)) }
-    }
-}
-
-#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-compile_error!("the barriers around device registers are written for x86-64 and aarch64 only");

@@ -3,13 +3,18 @@
 //! Rust's fences order processors among themselves. On aarch64 that is the inner shareable domain,
 //! and a device is in the outer one, so these are written in assembly.
 
+#![expect(unsafe_code, reason = "barriers are assembly")]
+
 use std::arch::asm;
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+compile_error!("the barriers around a device are written for x86-64 and aarch64 only");
 
 macro_rules! barrier {
     ($(#[$doc:meta])* $name:ident, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
         $(#[$doc])*
         #[inline(always)]
-        pub(crate) fn $name() {
+        pub fn $name() {
             // SAFETY: a barrier changes no register and no memory. The compiler must assume that
             // it does both, which is the whole effect of an empty one.
             unsafe {
