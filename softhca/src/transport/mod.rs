@@ -5,6 +5,8 @@
 
 mod requester;
 mod responder;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use requester::{Class, Initiator, Part, Requester, RetryPolicy};
 pub(crate) use responder::{Ending, Responder, Response, Target};
