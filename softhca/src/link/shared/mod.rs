@@ -5,6 +5,8 @@
 
 mod channel;
 mod rendezvous;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::io;
