@@ -84,7 +84,6 @@ layout! {
 layout! {
     /// The data of a QP fault.
     qp_events: 0x1c bytes, ifc {
-        TYPE: bits(0x14, 31, 24),
         QPN_RQN_SQN: bits(0x18, 23, 0),
     }
 }

@@ -3,14 +3,12 @@
 layout! {
     /// ENABLE_HCA.
     enable_hca_in: 0x10 bytes, ifc {
-        FUNCTION_ID: bits(0x08, 15, 0),
     }
 }
 
 layout! {
     /// DISABLE_HCA.
     disable_hca_in: 0x10 bytes, ifc {
-        FUNCTION_ID: bits(0x08, 15, 0),
     }
 }
 
@@ -101,7 +99,6 @@ layout! {
 layout! {
     /// TEARDOWN_HCA.
     teardown_hca_in: 0x10 bytes, ifc {
-        PROFILE: bits(0x08, 15, 0),
     }
 }
 

@@ -44,7 +44,6 @@ layout! {
     /// The context of a memory key.
     mkc: 0x40 bytes, ifc {
         FREE: bits(0x00, 30, 30),
-        ACCESS_MODE_4_2: bits(0x00, 28, 26),
         A: bits(0x00, 14, 14),
         RW: bits(0x00, 13, 13),
         RR: bits(0x00, 12, 12),

@@ -136,7 +136,6 @@ layout! {
     modify_nic_vport_field_select: 0x4 bytes, ifc {
         DISABLE_UC_LOCAL_LB: bits(0x00, 11, 11),
         MTU: bits(0x00, 6, 6),
-        PERMANENT_ADDRESS: bits(0x00, 3, 3),
         ADDRESSES_LIST: bits(0x00, 2, 2),
         ROCE_EN: bits(0x00, 1, 1),
     }
@@ -182,7 +181,6 @@ layout! {
 constants! {
     /// Values of `roce_addr_layout::ROCE_VERSION`, and bit numbers in `roce_cap::ROCE_VERSION`.
     roce_version: u32, linux("MLX5_ROCE_VERSION_") {
-        V1 = 0x0 => Named("MLX5_ROCE_VERSION_1"),
         V2 = 0x2 => Named("MLX5_ROCE_VERSION_2"),
     }
 }

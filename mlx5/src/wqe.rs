@@ -92,7 +92,6 @@ pub const fn data_len(byte_count: u32) -> u32 {
 layout! {
     /// What precedes inline bytes.
     inline: 0x04 bytes, rdma_core("mlx5_wqe_inl_data_seg") {
-        BYTE_COUNT: bits(0x00, 31, 0),
     }
 }
 
