@@ -35,4 +35,4 @@ pub use device::SoftHca;
 pub use engine::EngineOptions;
 pub use firmware::Allocations;
 pub use link::Loss;
-pub use options::{CommandOrder, Model, Options, PageBudget};
+pub use options::{CommandOrder, Model, MtuRequest, Options, PageBudget};

@@ -11,8 +11,14 @@ pub struct Options {
     /// The generation.
     pub model: Model,
     /// Whether it is a virtual function. One gets its pages and its link from its physical
-    /// function, and may change neither the port nor the L2 table.
+    /// function, and may change neither the port's state nor the L2 table.
     pub virtual_function: bool,
+    /// What comes of a virtual function's request to change the port's MTU.
+    pub mtu_request: MtuRequest,
+    /// Whether it has a MAC address of its own. A host need not give a virtual function one.
+    pub permanent_mac: bool,
+    /// Whether the port says that it runs InfiniBand. It then carries nothing.
+    pub infiniband: bool,
     /// How long firmware is initializing after a reset.
     pub start_delay: Duration,
     /// How long each command takes at the least.
@@ -40,6 +46,9 @@ impl Default for Options {
         Self {
             model: Model::default(),
             virtual_function: false,
+            mtu_request: MtuRequest::default(),
+            permanent_mac: true,
+            infiniband: false,
             start_delay: Duration::from_micros(200),
             command_delay: Duration::ZERO,
             command_order: CommandOrder::default(),
@@ -67,6 +76,21 @@ pub enum Model {
     ConnectX6Dx,
     /// ConnectX-7, likewise, and set up to refuse free-running timestamps.
     ConnectX7,
+}
+
+/// What comes of a virtual function's write to the PMTU register.
+///
+/// Linux makes the write on every function and gives up if it fails, so cards accept it. It then
+/// reads the MTU back, so success promises nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MtuRequest {
+    /// It succeeds, and the port stays as the host set it.
+    #[default]
+    Ignored,
+    /// It succeeds, and the port changes.
+    Granted,
+    /// It fails.
+    Refused,
 }
 
 /// The order in which waiting commands run. In either, one that has to wait is overtaken.

@@ -96,15 +96,20 @@ impl PortSetup<'_> {
                 requested => Err(DeviceError::BadMtu { requested, min, max }),
             }
         };
-        let mut pmtu = [0; pmtu_reg::LEN];
-        pmtu_reg::LOCAL_PORT.set(&mut pmtu, PORT);
-        let limits = self.read_register(register_id::PMTU, &pmtu).await?;
+        let mut selector = [0; pmtu_reg::LEN];
+        pmtu_reg::LOCAL_PORT.set(&mut selector, PORT);
+        let limits = self.read_register(register_id::PMTU, &selector).await?;
         let mut mtu = choose(pmtu_reg::MAX_MTU.get(&limits))?;
         let current = pmtu_reg::OPER_MTU.get(&limits);
         if !self.is_virtual || current < mtu + FRAMING_LEN {
+            let mut pmtu = selector;
             pmtu_reg::ADMIN_MTU.set(&mut pmtu, mtu + FRAMING_LEN);
             match self.firmware.execute(write_register(register_id::PMTU, &pmtu)).await {
-                Err(DeviceError::Refused { .. }) if self.is_virtual => mtu = choose(current)?,
+                // The host may refuse, or accept and change nothing.
+                Ok(_) | Err(DeviceError::Refused { .. }) if self.is_virtual => {
+                    let port = self.read_register(register_id::PMTU, &selector).await?;
+                    mtu = choose(pmtu_reg::OPER_MTU.get(&port))?;
+                }
                 outcome => drop(outcome?),
             }
         }

@@ -64,6 +64,12 @@ impl Addresses {
 }
 
 impl Firmware {
+    /// Where an engine that starts now is found: at the permanent MAC or, failing that, the driver's.
+    pub(super) fn link_mac(&self) -> Mac {
+        let mut macs = std::iter::once(&self.mac).chain(&self.addresses.vport_list).copied();
+        macs.find(|&mac| is_unicast(mac)).unwrap_or_else(random_mac)
+    }
+
     /// Whether frames for `mac` reach this function. A virtual function's entries in the L2 table
     /// are made for it.
     pub(super) fn receives(&self, mac: Mac) -> bool {

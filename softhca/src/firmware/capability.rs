@@ -139,7 +139,7 @@ impl Firmware {
 fn general(options: &Options) -> Block {
     let roce_is_optional = options.model >= Model::ConnectX6Dx;
     let fixed = [
-        (hca::PORT_TYPE, port_type::ETH),
+        (hca::PORT_TYPE, if options.infiniband { port_type::IB } else { port_type::ETH }),
         (hca::NUM_PORTS, 1),
         (hca::RC, 1),
         (hca::UD, 1),

@@ -73,7 +73,7 @@ impl Firmware {
     pub fn new(options: Options, backplane: Arc<Backplane>) -> Self {
         Self {
             backplane,
-            mac: address::random_mac(),
+            mac: if options.permanent_mac { address::random_mac() } else { [0; 6] },
             bus_master: false,
             cable_plugged: true,
             shards: Shards::default(),
@@ -150,7 +150,9 @@ impl Firmware {
 
     /// Tells the engines of any change to what they go by.
     fn publish_settings(&self) {
-        let port_up = self.lifecycle.phase == Phase::Initialized && self.port.passes_roce();
+        let port_up = self.lifecycle.phase == Phase::Initialized
+            && self.port.passes_roce()
+            && !self.options.infiniband;
         let settings = Settings {
             running: self.is_running(),
             port_up,

@@ -21,7 +21,7 @@ use super::Firmware;
 use super::address::{mac_at, put_mac};
 use super::command::{Outcome, Reply, Request, build};
 use super::refusal::{Fields, Refusal, only, require, valid};
-use crate::Options;
+use crate::{MtuRequest, Options};
 
 /// The number of the only port.
 pub(super) const PORT: u32 = 1;
@@ -96,6 +96,11 @@ pub(super) fn path_mtu_len(code: u32) -> u32 {
     256 << (code - mtu_code::BYTES_256)
 }
 
+fn check_port_access(port: u32, is_forbidden: bool) -> Result<(), Refusal> {
+    valid(port == PORT, "the port is not 1")?;
+    require(!is_forbidden, status::BAD_OP_ERR, "a virtual function cannot change the port")
+}
+
 impl Firmware {
     pub fn set_cable(&mut self, plugged: bool) {
         self.cable_plugged = plugged;
@@ -150,7 +155,7 @@ impl Firmware {
 
     fn access_paos(&mut self, given: &[u8], write: bool) -> Result<Vec<u8>, Refusal> {
         only(PAOS, given, "PAOS")?;
-        self.check_port_access(paos_reg::LOCAL_PORT.get(given), write)?;
+        check_port_access(paos_reg::LOCAL_PORT.get(given), write && self.options.virtual_function)?;
         let wanted = paos_reg::ADMIN_STATUS.get(given);
         if write && paos_reg::ASE.is_set(given) {
             valid(
@@ -173,12 +178,22 @@ impl Firmware {
 
     fn access_pmtu(&mut self, given: &[u8], write: bool) -> Result<Vec<u8>, Refusal> {
         only(PMTU, given, "PMTU")?;
-        self.check_port_access(pmtu_reg::LOCAL_PORT.get(given), write)?;
+        let request = if self.options.virtual_function {
+            self.options.mtu_request
+        } else {
+            MtuRequest::Granted
+        };
+        check_port_access(
+            pmtu_reg::LOCAL_PORT.get(given),
+            write && request == MtuRequest::Refused,
+        )?;
         if write {
             let mtu = pmtu_reg::ADMIN_MTU.get(given);
             valid(FRAME_LENS.contains(&mtu), "the port cannot have that MTU")?;
-            self.port.port_mtu = mtu;
-            self.publish_settings();
+            if request == MtuRequest::Granted {
+                self.port.port_mtu = mtu;
+                self.publish_settings();
+            }
         }
         let values = [
             (pmtu_reg::LOCAL_PORT, PORT),
@@ -187,12 +202,6 @@ impl Firmware {
             (pmtu_reg::OPER_MTU, self.port.port_mtu),
         ];
         Ok(build(REGISTER.len, &values))
-    }
-
-    fn check_port_access(&self, port: u32, write: bool) -> Result<(), Refusal> {
-        valid(port == PORT, "the port is not 1")?;
-        let permitted = !(write && self.options.virtual_function);
-        require(permitted, status::BAD_OP_ERR, "a virtual function cannot change the port")
     }
 
     pub(super) fn query_vport_state(&mut self, _: &Request) -> Outcome {

@@ -161,6 +161,7 @@ impl Firmware {
     }
 
     fn start_engine(&mut self) -> io::Result<(u8, Box<dyn Engine>)> {
+        let mac = self.link_mac();
         let shards = &mut self.shards.shards;
         let vacant = shards.iter().position(|shard| shard.retired && !shard.desk.is_staffed());
         let number = u8::try_from(vacant.unwrap_or(shards.len())).map_err(|_| {
@@ -170,7 +171,7 @@ impl Firmware {
             )
         })?;
         let (desk, engine) =
-            engine::start(self.backplane.clone(), self.mac, number, &self.options.engine)?;
+            engine::start(self.backplane.clone(), mac, number, &self.options.engine)?;
         let shard = Shard { desk, retired: false };
         match vacant {
             Some(slot) => shards[slot] = shard,

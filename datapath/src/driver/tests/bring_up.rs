@@ -2,10 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use softhca::{CommandOrder, Model, PageBudget};
+use softhca::{CommandOrder, Model, MtuRequest, PageBudget};
 
 use super::tap::{Action, Tap};
 use super::*;
+use crate::{Device, QpConfig, Request};
 
 fn virtual_function() -> Options {
     Options { virtual_function: true, ..Options::default() }
@@ -104,11 +105,49 @@ fn a_physical_function_sets_the_mtu_that_it_is_asked_for() {
 
 #[test]
 fn a_virtual_function_that_may_not_raise_the_mtu_keeps_within_the_hosts() {
-    assert_eq!(mtus(virtual_function(), &DriverConfig::default()).unwrap(), (1500, 1024));
-    let jumbo = Options { port_mtu: 9022, ..virtual_function() };
-    assert_eq!(mtus(jumbo, &DriverConfig::default()).unwrap(), (4200, 4096));
-    let error = mtus(virtual_function(), &with_mtu(9000)).unwrap_err();
-    assert!(matches!(error, DeviceError::BadMtu { requested: 9000, max: 1500, .. }), "{error}");
+    for mtu_request in [MtuRequest::Ignored, MtuRequest::Refused] {
+        let options = |port_mtu| Options { mtu_request, port_mtu, ..virtual_function() };
+        assert_eq!(mtus(options(1522), &DriverConfig::default()).unwrap(), (1500, 1024));
+        assert_eq!(mtus(options(9022), &DriverConfig::default()).unwrap(), (4200, 4096));
+        let error = mtus(options(1522), &with_mtu(9000)).unwrap_err();
+        assert!(matches!(error, DeviceError::BadMtu { requested: 9000, max: 1500, .. }), "{error}");
+    }
+}
+
+#[test]
+fn a_virtual_function_that_may_raise_the_mtu_does() {
+    let options = Options { mtu_request: MtuRequest::Granted, ..virtual_function() };
+    assert_eq!(mtus(options, &DriverConfig::default()).unwrap(), (4200, 4096));
+}
+
+#[test]
+fn a_virtual_function_with_no_mac_makes_one_up_and_is_reached_there() {
+    let card = SoftHca::new(Options { permanent_mac: false, ..virtual_function() });
+    let device = Device::attach(Arc::new(card.clone()), &DriverConfig::default()).unwrap();
+    assert_eq!(device.attributes().mac[0], 0x02, "unicast, and locally administered");
+    let mut poller = device.poller().unwrap();
+    let qp = poller.create_qp(&QpConfig::default()).unwrap();
+    poller.connect(qp, &poller.endpoint(qp).unwrap()).unwrap();
+    poller.post(qp, Request::send(b"hello")).unwrap();
+    let mut deadline = Deadline::after(Duration::from_secs(60));
+    let first = loop {
+        assert!(!deadline.has_passed());
+        if let Some(completion) = poller.poll() {
+            break completion;
+        }
+    };
+    first.check().unwrap();
+    assert_eq!(first.bytes(), b"hello");
+    assert_eq!(card.take_violations(), []);
+}
+
+#[test]
+fn an_infiniband_port_is_refused_with_the_way_to_switch_it() {
+    let card = SoftHca::new(Options { infiniband: true, ..Options::default() });
+    let error = open(&card, &DriverConfig::default()).err().unwrap();
+    assert!(matches!(error, DeviceError::InfiniBandPort), "{error}");
+    assert!(error.to_string().contains("LINK_TYPE_P1=ETH"));
+    assert_closed_cleanly(&card);
 }
 
 #[test]

@@ -83,6 +83,23 @@ fn a_refusal_names_the_command_and_the_status() {
 }
 
 #[test]
+fn a_command_that_is_spoilt_on_its_way_fails_alone_and_names_the_delivery_status() {
+    let tap = Tap::new(Options::default());
+    let hca = Hca::open(tap.clone(), &DriverConfig::default()).unwrap();
+    let alloc = || hca.block_on(hca.commands().alloc_domain(), || ());
+    tap.garbles_next.store(true, Relaxed);
+    let error = alloc().unwrap_err();
+    assert!(
+        matches!(error, DeviceError::Delivery { command: "ALLOC_PD", status: "CMD_DESCR_ERR" }),
+        "{error}"
+    );
+    tap.card.take_violations();
+    alloc().unwrap();
+    drop(hca);
+    assert_closed_cleanly(&tap.card);
+}
+
+#[test]
 fn many_threads_make_and_destroy_objects_at_once() {
     on_device(hungry(2), |hca, card| {
         let work = || {

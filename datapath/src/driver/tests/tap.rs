@@ -1,9 +1,10 @@
 //! A function that passes everything on to a card, keeps a record, and can be made to refuse.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use hugepages::Region;
+use mlx5::command::cmd_queue_entry as entry;
 use mlx5::register::initial_seg;
 use pci::{Caching, Description, DoorbellRegister, DoorbellWindow, Error, Function, Share};
 use softhca::{Options, SoftHca};
@@ -28,6 +29,12 @@ pub struct Tap {
     pub hang_after: AtomicUsize,
     /// Makes the vendor ID another company's.
     pub is_foreign: AtomicBool,
+    /// Spoils the entry of the next command on its way.
+    pub garbles_next: AtomicBool,
+    /// The first mapping and its address. It holds the command queue.
+    first_mapping: OnceLock<(Weak<Region>, u64)>,
+    /// The low word of the command queue's address.
+    queue_address: AtomicU32,
 }
 
 impl Tap {
@@ -38,11 +45,25 @@ impl Tap {
             mappings_left: usize::MAX.into(),
             hang_after: usize::MAX.into(),
             is_foreign: false.into(),
+            garbles_next: false.into(),
+            first_mapping: OnceLock::new(),
+            queue_address: 0.into(),
         })
     }
 
     pub fn take_actions(&self) -> Vec<Action> {
         std::mem::take(&mut self.actions.lock().unwrap())
+    }
+
+    #[expect(unsafe_code, reason = "the command queue is memory shared with the card")]
+    fn garble(&self, slot: u32) {
+        let (region, iova) = self.first_mapping.get().unwrap();
+        let region = region.upgrade().unwrap();
+        let queue = self.queue_address.load(Relaxed).wrapping_sub(*iova as u32) as usize;
+        let offset = queue + slot as usize * entry::LEN + entry::TYPE.offset;
+        assert!(offset < region.len());
+        // SAFETY: the byte lies in the region, and the driver has handed its entry over.
+        unsafe { region.as_ptr().add(offset).write(0) };
     }
 
     fn record(&self, action: Action) {
@@ -78,6 +99,12 @@ impl Function for Tap {
         if is_command && self.hang_after.fetch_sub(1, Relaxed) == 0 {
             self.card.fail(softhca::Failure::HungCommand);
         }
+        if offset == initial_seg::CMDQ_PHY_ADDR_31_12.offset {
+            self.queue_address.store(u32::from_be_bytes(bytes), Relaxed);
+        }
+        if is_command && self.garbles_next.swap(false, Relaxed) {
+            self.garble(u32::from_be_bytes(bytes).trailing_zeros());
+        }
         self.card.write_register(offset, bytes);
     }
 
@@ -94,7 +121,9 @@ impl Function for Tap {
             .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
             .map_err(|_| Error::IovaExhausted { len: region.len() })?;
         self.record(Action::Map);
-        self.card.map_dma(region)
+        let iova = self.card.map_dma(region.clone())?;
+        self.first_mapping.get_or_init(|| (Arc::downgrade(&region), iova));
+        Ok(iova)
     }
 
     fn unmap_dma(&self, iova: u64) -> Result<(), Error> {
