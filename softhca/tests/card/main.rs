@@ -3,7 +3,10 @@
 
 mod capabilities;
 mod commands;
+mod completions;
+mod doorbells;
 mod events;
+mod faults;
 mod function;
 mod host;
 mod keys;
@@ -14,3 +17,4 @@ mod port;
 mod queues;
 mod served;
 mod transitions;
+mod wqes;

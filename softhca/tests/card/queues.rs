@@ -74,11 +74,7 @@ fn a_qp_without_a_receive_queue_has_its_send_queue_first() {
         host.create_qp(set(&[(qpc::RQ_TYPE, receive_queue_type::ZERO_LEN_RQ)])).unwrap();
     sender.send_queue -= PAGE as u64;
     let receiver = host.create_qp(set(&[(qpc::NO_SQ, 1)])).unwrap();
-    for (qp, peer) in [(sender, receiver), (receiver, sender)] {
-        host.rst2init(qp, keep).unwrap();
-        host.init2rtr(qp, peer, 0, keep).unwrap();
-        host.rtr2rts(qp, keep).unwrap();
-    }
+    host.join(sender, receiver, 0, keep);
     (path.sender, path.receiver) = (sender, receiver);
     assert_eq!(host.send(&mut path, 8), 0);
     assert_eq!(host.completion(&mut path.receiver), 0);

@@ -47,6 +47,28 @@ impl Local {
         unsafe { Memory::new(region.as_ptr(), iova, len, region) }
     }
 
+    /// Maps the UAR at this offset for write-combining, in place of its uncached window.
+    pub fn combine(&mut self, page: usize) {
+        let window = self.card.map_doorbell(Self::register(page), Caching::WriteCombining).unwrap();
+        self.windows.push((page, window.unwrap(), 0));
+        self.step();
+    }
+
+    /// Copies a WQE to one half of the register that was mapped last.
+    pub fn copy(&mut self, half: usize, wqe: &[u8]) {
+        let window = &self.windows.last().unwrap().1;
+        assert!(half < window.slots() && wqe.len() <= window.slot_len());
+        // SAFETY: the bytes were just seen to lie within the window.
+        unsafe {
+            window
+                .base()
+                .add(half * window.slot_len())
+                .cast::<u8>()
+                .as_ptr()
+                .copy_from(wqe.as_ptr(), wqe.len())
+        };
+    }
+
     pub fn register(page: usize) -> DoorbellRegister {
         DoorbellRegister { page, offset: uar::BF_OFFSET, half_len: uar::DOORBELL_HALF_SIZE }
     }

@@ -4,6 +4,7 @@
 mod bus;
 mod command;
 mod object;
+mod ring;
 mod setup;
 
 use std::time::{Duration, Instant};
@@ -16,7 +17,8 @@ use softhca::{Options, SoftHca};
 
 pub use self::bus::{Bus, Local, Memory};
 pub use self::command::{Entry, Error, Outcome, input};
-pub use self::object::{Path, keep, on_path, set};
+pub use self::object::{Path, Qp, keep, on_path, set};
+pub use self::ring::*;
 pub use self::setup::{GID, ipv4};
 
 pub const PAGE: usize = uar::ADAPTER_PAGE_SIZE;

@@ -5,15 +5,15 @@ use mlx5::cqe::{self, cqe64};
 use mlx5::event::{create_eq_in, create_eq_out, eqc, eqe, event_type};
 use mlx5::object::*;
 use mlx5::qp::*;
-use mlx5::wqe::{self, control, data, size};
 use mlx5::{Bits, Quad};
 
 use super::{Bus, Eq, GID, Host, Outcome, PAGE, input};
 
 /// Each QP has a page of one-segment receive WQEs, then a page of send blocks.
-const LOG_RECEIVE_WQES: u32 = 8;
-const LOG_SEND_BLOCKS: u32 = 6;
-const LOG_CQES: u32 = 7;
+pub const LOG_RECEIVE_WQES: u32 = 8;
+pub const LOG_SEND_BLOCKS: u32 = 6;
+pub const LOG_CQES: u32 = 7;
+pub const Q_KEY: u32 = 0x1234;
 
 /// The edit that changes nothing.
 pub fn keep(_: &mut [u8]) {}
@@ -35,12 +35,13 @@ pub struct Qp {
     pub uar: u32,
     pub cq: u32,
     pub send_queue: u64,
-    receive_queue: u64,
-    record: u64,
-    entries: u64,
-    sent: u32,
-    received: u32,
-    completed: u32,
+    pub receive_queue: u64,
+    pub receive_stride: usize,
+    pub record: u64,
+    pub entries: u64,
+    pub sent: u32,
+    pub received: u32,
+    pub completed: u32,
 }
 
 /// Two connected QPs, and a key to a page for each.
@@ -120,10 +121,10 @@ impl<B: Bus> Host<B> {
         self.short(opcode::DESTROY_MKEY, &[(destroy_mkey_in::MKEY_INDEX, key >> 8)])
     }
 
-    /// The input for a CQ, and where its entries lie.
+    /// The input for a CQ, and where its entries lie. Its record follows them.
     pub fn cq_input(&mut self) -> (Vec<u8>, u64) {
         let len = cqe64::LEN << LOG_CQES;
-        let address = self.memory.allocate(len);
+        let address = self.memory.allocate(len + PAGE);
         let mut entry = [0; cqe64::LEN];
         set(&[(cqe64::OPCODE, cqe::opcode::INVALID.into()), (cqe64::OWNER, 1)])(&mut entry);
         self.memory.write(address, &entry.repeat(1 << LOG_CQES));
@@ -134,7 +135,7 @@ impl<B: Bus> Host<B> {
             (cqc::UAR_PAGE, self.uar),
             (cqc::C_EQN_OR_APU_ELEMENT, self.eq.number),
         ])(context);
-        cqc::DBR_ADDR.set(context, self.memory.allocate(PAGE));
+        cqc::DBR_ADDR.set(context, address + len as u64);
         (with_pages(input, address, len), address)
     }
 
@@ -169,6 +170,7 @@ impl<B: Bus> Host<B> {
             cq,
             send_queue,
             receive_queue,
+            receive_stride: mlx5::wqe::size::SEGMENT,
             record,
             entries,
             sent: 0,
@@ -262,83 +264,69 @@ impl<B: Bus> Host<B> {
 
     /// Connects two new QPs. The edit is to both their INIT2RTR commands.
     pub fn connect(&mut self, mask: u32, edit: impl Fn(&mut [u8])) -> Path {
-        let (sender, receiver) = (self.fresh_qp(), self.fresh_qp());
-        for (qp, peer) in [(sender, receiver), (receiver, sender)] {
+        let [sender, receiver] = [(); 2].map(|()| self.create_qp(keep).unwrap());
+        self.join(sender, receiver, mask, edit);
+        self.path(sender, receiver)
+    }
+
+    /// Takes two QPs from the reset state to being connected.
+    pub fn join(&mut self, one: Qp, other: Qp, mask: u32, edit: impl Fn(&mut [u8])) {
+        for (qp, peer) in [(one, other), (other, one)] {
+            self.rst2init(qp, keep).unwrap();
             self.init2rtr(qp, peer, mask, &edit).unwrap();
             self.rtr2rts(qp, keep).unwrap();
         }
+    }
+
+    /// Connects a new QP to one that is made with this edit.
+    pub fn connect_to(&mut self, edit: impl FnOnce(&mut [u8])) -> Path {
+        let (sender, receiver) = (self.create_qp(keep).unwrap(), self.create_qp(edit).unwrap());
+        self.join(sender, receiver, 0, keep);
+        self.path(sender, receiver)
+    }
+
+    /// Connects a new QP to one whose receives have four segments.
+    pub fn connect_wide(&mut self) -> Path {
+        let mut path = self
+            .connect_to(set(&[(qpc::LOG_RQ_STRIDE, 2), (qpc::LOG_RQ_SIZE, LOG_RECEIVE_WQES - 2)]));
+        path.receiver.receive_stride *= 4;
+        path
+    }
+
+    /// Connects two new QPs that allow READ and WRITE.
+    pub fn connect_open(&mut self) -> Path {
+        self.connect(optional::RRE | optional::RWE, set(&[(qpc::RRE, 1), (qpc::RWE, 1)]))
+    }
+
+    /// Two UD QPs that are ready to send.
+    pub fn datagram_path(&mut self) -> Path {
+        let [sender, receiver] = [(); 2].map(|()| {
+            let qp = self.create_qp(set(&[(qpc::ST, service::UD)])).unwrap();
+            self.rst2init(qp, set(&[(qpc::Q_KEY, Q_KEY)])).unwrap();
+            self.modify_qp(
+                opcode::INIT2RTR_QP,
+                qp,
+                0,
+                set(&[(qpc::MTU, 5), (qpc::LOG_MSG_MAX, 12)]),
+            )
+            .unwrap();
+            self.modify_qp(opcode::RTR2RTS_QP, qp, 0, keep).unwrap();
+            qp
+        });
+        self.path(sender, receiver)
+    }
+
+    /// Resets a QP, and clears its record and its counts.
+    pub fn reset_qp(&mut self, qp: &mut Qp) {
+        self.on_qp(opcode::TO_RST_QP, *qp).unwrap();
+        self.memory.write(qp.record, &[0; 8]);
+        (qp.sent, qp.received) = (0, 0);
+    }
+
+    pub fn path(&mut self, sender: Qp, receiver: Qp) -> Path {
         let source = self.memory.allocate(2 * PAGE);
         self.memory.write(source, &[0x77; PAGE]);
         let key = self.create_key(source, 2 * PAGE as u64, keep).unwrap();
         Path { sender, receiver, key, source, target: source + PAGE as u64 }
     }
-
-    /// Puts a signalled SEND of `len` bytes and its receive in their rings, and answers the doorbell.
-    pub fn post_send(&mut self, path: &mut Path, len: u32) -> [u8; 8] {
-        let receiver = &mut path.receiver;
-        let address = receiver.receive_queue + u64::from(receiver.received) * size::SEGMENT as u64;
-        self.memory.write(address, &segment(path.key, path.target, PAGE as u32));
-        receiver.received += 1;
-        self.memory.write(receiver.record, &receiver.received.to_be_bytes());
-        self.post_wqe(&mut path.sender, wqe::opcode::SEND, &segment(path.key, path.source, len))
-    }
-
-    /// Sends `len` bytes, and answers the syndrome of the sender's completion.
-    pub fn send(&mut self, path: &mut Path, len: u32) -> u8 {
-        let doorbell = self.post_send(path, len);
-        self.bus.ring(path.sender.uar as usize * PAGE, doorbell);
-        self.completion(&mut path.sender)
-    }
-
-    /// Writes 8 bytes to the receiver's page, and answers likewise.
-    pub fn write_remote(&mut self, path: &mut Path) -> u8 {
-        let mut segments = vec![0; wqe::remote::LEN];
-        wqe::remote::RADDR.set(&mut segments, path.target);
-        wqe::remote::RKEY.set(&mut segments, path.key);
-        segments.extend(segment(path.key, path.source, 8));
-        let doorbell = self.post_wqe(&mut path.sender, wqe::opcode::RDMA_WRITE, &segments);
-        self.bus.ring(path.sender.uar as usize * PAGE, doorbell);
-        self.completion(&mut path.sender)
-    }
-
-    /// Waits for the QP's next completion, and answers its syndrome, or 0.
-    #[track_caller]
-    pub fn completion(&mut self, qp: &mut Qp) -> u8 {
-        self.until(|host| host.poll_cq(qp))
-    }
-
-    pub fn poll_cq(&self, qp: &mut Qp) -> Option<u8> {
-        let entry =
-            self.memory.read(qp.entries + u64::from(qp.completed) * cqe64::LEN as u64, cqe64::LEN);
-        let syndrome = match cqe64::OPCODE.get(&entry) as u8 {
-            cqe::opcode::INVALID => return None,
-            cqe::opcode::REQ_ERR | cqe::opcode::RESP_ERR => cqe::error::SYNDROME.get(&entry) as u8,
-            _ => 0,
-        };
-        qp.completed += 1;
-        Some(syndrome)
-    }
-
-    fn post_wqe(&mut self, qp: &mut Qp, opcode: u8, segments: &[u8]) -> [u8; 8] {
-        let mut bytes = [&[0; control::LEN], segments].concat();
-        let count = (bytes.len() / size::SEGMENT) as u32;
-        set(&[
-            (control::INDEX, qp.sent),
-            (control::OPCODE, opcode.into()),
-            (control::QPN, qp.number),
-            (control::DS, count),
-            (control::FM_CE_SE, wqe::flag::CQ_UPDATE.into()),
-        ])(&mut bytes);
-        self.memory.write(qp.send_queue + u64::from(qp.sent) * size::BLOCK as u64, &bytes);
-        qp.sent += 1;
-        self.memory.write(qp.record + 4 * wqe::record::SND_DBR as u64, &qp.sent.to_be_bytes());
-        *bytes.first_chunk().unwrap()
-    }
-}
-
-fn segment(key: u32, address: u64, len: u32) -> [u8; data::LEN] {
-    let mut bytes = [0; data::LEN];
-    set(&[(data::BYTE_COUNT, len), (data::LKEY, key)])(&mut bytes);
-    data::ADDR.set(&mut bytes, address);
-    bytes
 }
