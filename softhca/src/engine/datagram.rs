@@ -51,7 +51,7 @@ impl QueuePair {
             self.emit_datagram(&wqe, link, host)?;
             self.send_psn += 1;
         }
-        self.sq.pass(&wqe.control);
+        self.sq.pass_fetched(&wqe.control);
         self.context.complete_send(host, wqe.control.token, wqe.len);
         Ok(())
     }

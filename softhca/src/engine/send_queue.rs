@@ -142,6 +142,12 @@ impl SendQueue {
         self.next = self.next.wrapping_add(control.blocks().min(self.waiting()));
     }
 
+    /// Moves past a WQE that [`Self::fetch`] gave, and forgets its BlueFlame copy.
+    pub fn pass_fetched(&mut self, control: &Control) {
+        self.signalled_by_copy.take_if(|index| *index == control.token.index);
+        self.pass(control);
+    }
+
     /// Segment `position` of the WQE at block `index`.
     #[inline(always)]
     pub fn segment(&self, index: u16, position: u32) -> [u8; SEGMENT] {

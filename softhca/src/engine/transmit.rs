@@ -150,7 +150,7 @@ impl Requests<'_> {
             return Ok(Progress::Blocked);
         }
         self.requester.start(control.token, class, len);
-        self.sq.pass(&control);
+        self.sq.pass_fetched(&control);
         if class == Class::Local {
             self.requester.complete_local(&mut Sender::idle(self.context, self.sq, self.host));
         }
