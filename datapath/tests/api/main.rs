@@ -1,0 +1,17 @@
+//! The public API, as an application uses it, on the software HCA.
+
+#![cfg(feature = "soft")]
+
+mod allocation;
+mod datagrams;
+mod failures;
+mod flow;
+mod lifetimes;
+mod loss;
+mod operations;
+mod recovery;
+mod settings;
+mod support;
+mod threads;
+mod windows;
+mod wrapping;
