@@ -1,15 +1,14 @@
-//! An echo server and its client, each on a poller of its own: `echo [DEVICE]`.
+//! An echo server and its client, each on a poller of its own.
 
 use spinverbs::{Device, Error, QpConfig, Queue, Request};
 
 fn main() -> Result<(), Error> {
-    let device = Device::open(&std::env::args().nth(1).unwrap_or("soft".into()))?;
+    let device = Device::open("soft")?;
     let (mut client, mut server) = (device.poller()?, device.poller()?);
-    let client_qp = client.create_qp(&QpConfig::default())?;
-    let server_qp = server.create_qp(&QpConfig::default())?;
+    let config = QpConfig::default();
+    let (client_qp, server_qp) = (client.create_qp(&config)?, server.create_qp(&config)?);
     client.connect(client_qp, &server.endpoint(server_qp)?)?;
     server.connect(server_qp, &client.endpoint(client_qp)?)?;
-
     client.post(client_qp, Request::send(b"hello"))?;
     loop {
         if let Some(completion) = server.poll() {
@@ -22,7 +21,8 @@ fn main() -> Result<(), Error> {
         if let Some(completion) = client.poll() {
             completion.check()?;
             if completion.queue() == Queue::Receive {
-                println!("echoed: {}", completion.bytes().escape_ascii());
+                assert_eq!(completion.bytes(), b"hello");
+                println!("the server echoed \"hello\"");
                 return Ok(());
             }
         }

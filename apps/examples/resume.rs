@@ -135,3 +135,8 @@ fn show(completion: &Completion) {
 fn require(holds: bool, claim: &str) -> Outcome {
     if holds { Ok(()) } else { Err(format!("expected that {claim}").into()) }
 }
+
+#[test]
+fn traffic_resumes_after_an_error() {
+    run("soft").unwrap();
+}

@@ -106,12 +106,16 @@ impl Setup {
             return report.row("pages", page_size);
         }
         let shortage = match hugepages::Host::default().free_pages(PageSize::Huge2M, *numa_node) {
-            None => return report.row("pages", format_args!("{page_size}: no 2 MiB pool exists")),
+            None => {
+                return report.row(
+                    "pages",
+                    format_args!("{page_size}: this kernel has no 2 MiB huge pages"),
+                );
+            }
             Some(0) => "no huge pages are reserved, or none is free",
             Some(_) => "too few huge pages are free",
         };
         report.row("pages", format_args!("{page_size}: {shortage}"));
-        report
-            .row("", "(reserve more with `sudo sysctl vm.nr_hugepages=COUNT`; 64 suit most runs)");
+        report.row("", "reserve more: sudo sysctl vm.nr_hugepages=64 (2 MiB each)");
     }
 }

@@ -19,8 +19,6 @@ const MAX_FRAME_LEN: usize = 4096;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A peer that says nothing for this long has lost its host or its network, or is frozen.
 const SILENCE: Duration = Duration::from_secs(5);
-/// Its heartbeat starts only once its poller has faulted in its buffers, which may be gigabytes.
-const FIRST_SILENCE: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,7 +61,7 @@ impl Connection {
         match self.read(SILENCE)? {
             Some(Frame::Welcome) => Ok(()),
             Some(_) => Err(self.fault("spoke out of turn")),
-            None => Err(self.silent(SILENCE)),
+            None => Err(self.silent()),
         }
     }
 
@@ -78,7 +76,7 @@ impl Connection {
             }
             Some(Frame::Spinverbs { plan, .. }) => self.write(&Frame::Welcome).map(|()| plan),
             Some(_) => Err(self.fault("spoke out of turn")),
-            None => Err(self.silent(SILENCE)),
+            None => Err(self.silent()),
         }
     }
 
@@ -90,7 +88,7 @@ impl Connection {
     /// Passes on notes and keeps up the heartbeat until the connection ends, and says how it did.
     /// After [`Self::close`], that takes one heartbeat at most.
     pub fn watch(&self, inbox: &SyncSender<Value>) -> Error {
-        let (mut last_heard, mut patience) = (Instant::now(), FIRST_SILENCE);
+        let mut last_heard = Instant::now();
         let mut next_beat = last_heard;
         loop {
             let mut beat = Ok(());
@@ -102,11 +100,11 @@ impl Connection {
             // What the peer said before it left comes first.
             let frame = match (self.read(if beat.is_ok() { wait } else { Duration::ZERO }), beat) {
                 (Err(error), _) | (Ok(None | Some(Frame::Alive)), Err(error)) => return error,
-                (Ok(None), _) if last_heard.elapsed() >= patience => return self.silent(patience),
+                (Ok(None), _) if last_heard.elapsed() >= SILENCE => return self.silent(),
                 (Ok(None), _) => continue,
                 (Ok(Some(frame)), _) => frame,
             };
-            (last_heard, patience) = (Instant::now(), SILENCE);
+            last_heard = Instant::now();
             let is_in_turn = match frame {
                 Frame::Note(note) => inbox.try_send(note).is_ok(),
                 frame => matches!(frame, Frame::Alive),
@@ -173,8 +171,8 @@ impl Connection {
         }
     }
 
-    fn silent(&self, time: Duration) -> Error {
-        self.vanished(format!("it has said nothing for {} s", time.as_secs()))
+    fn silent(&self) -> Error {
+        self.vanished(format!("it has said nothing for {} s", SILENCE.as_secs()))
     }
 
     fn vanished(&self, how: impl ToString) -> Error {

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use spinverbs::{Access, Poller, Qp, QpConfig, Receives, RemoteWindow, Window};
+use spinverbs::{Access, Buffer, Poller, Qp, QpConfig, Receives, RemoteWindow, Window};
 
 use super::messages::{Sink, Source};
 use super::pattern::Pattern;
@@ -65,6 +65,8 @@ impl<'a> End<'a> {
         role: Role,
     ) -> Result<(Self, [Setup; 2])> {
         let (qp, window) = create(poller, &plan, role)?;
+        let spare = (0..plan.source_buffers(role)).map(|_| buffer(poller, &plan));
+        let spare = spare.collect::<Result<_>>()?;
         let setup = Setup::of(poller);
         line.send(Offer {
             endpoint: poller.endpoint(qp)?.to_string(),
@@ -76,7 +78,7 @@ impl<'a> End<'a> {
         // The peer's device judges its window, and refuses all access to this empty one.
         let no_window = RemoteWindow { address: 0, len: 0, key: 0 };
         let target = offer.window.as_deref().map_or(Ok(no_window), parse)?;
-        let source = Source::new(poller, &plan, role, target)?;
+        let source = Source::new(&plan, role, target, spare);
         line.send(Connected::Connected);
         let Connected::Connected = line.receive(poller)?;
         let sink = Sink::new(&plan, role, window);
@@ -149,11 +151,20 @@ fn create(poller: &mut Poller, plan: &Plan, role: Role) -> Result<(Qp, Option<Wi
     if plan.is_announced() && plan.is_target(role) && plan.receives(role) == Receives::Manual {
         for _ in 0..plan.receive_depth() {
             // A WRITE uses up a receive, and none of its bytes.
-            let buffer = if plan.op == Op::Send { poller.buffer()? } else { poller.allocate(0)? };
+            let buffer =
+                if plan.op == Op::Send { buffer(poller, plan)? } else { poller.allocate(0)? };
             poller.post_receive(qp, buffer, 0)?;
         }
     }
     Ok((qp, window))
+}
+
+/// One as long as a message.
+fn buffer(poller: &mut Poller, plan: &Plan) -> Result<Buffer> {
+    let mut buffer =
+        if plan.is_small() { poller.buffer()? } else { poller.allocate(plan.size.0)? };
+    buffer.set_len(plan.size.0)?;
+    Ok(buffer)
 }
 
 fn parse<T: FromStr<Err = spinverbs::Error>>(text: &str) -> Result<T> {

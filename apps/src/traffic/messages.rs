@@ -2,7 +2,7 @@
 //!
 //! Messages are numbered from 0 in each direction, warm-up included.
 
-use spinverbs::{Buffer, Completion, Payload, Poller, PostError, RemoteWindow, Request, Window};
+use spinverbs::{Buffer, Completion, Payload, PostError, RemoteWindow, Request, Window};
 
 use super::mode::Mode;
 use super::pattern::Pattern;
@@ -40,20 +40,17 @@ fn marker(number: u64) -> u8 {
 }
 
 impl Source {
-    pub fn new(poller: &mut Poller, plan: &Plan, role: Role, target: RemoteWindow) -> Result<Self> {
-        let take = |_| {
-            let mut buffer = poller.buffer()?;
-            buffer.set_len(plan.size.0).map(|()| buffer)
-        };
-        Ok(Self {
+    /// `spare` has a buffer of the message's size for each request that may be pending, if they need one.
+    pub fn new(plan: &Plan, role: Role, target: RemoteWindow, spare: Vec<Buffer>) -> Self {
+        Self {
             role,
             size: plan.size.0,
             slots: plan.slots(),
             is_announced: plan.is_announced(),
             target,
             inline: [0; MAX_INLINE],
-            spare: (0..plan.source_buffers()).map(take).collect::<Result<_, _>>()?,
-        })
+            spare,
+        }
     }
 
     /// The request for message `number`. With `MARKED`, a WRITE ends in a byte that can be watched.

@@ -47,12 +47,12 @@ pub fn run<T: Send>(
     let (session, plan) = Session::open(&arguments.session, command, plan, Plan::check)?;
     let mut ends = session.run(&plan.poller_config(), |role, poller, line| {
         let (mut end, setups) = End::connect(poller, line, plan, role)?;
-        let outcome = match (role, plan.pace) {
-            (Role::Client, _) => Outcome::Measured(measure(&mut end, limit)?),
-            (_, Pace::PingPong) if plan.op.pushes() => {
+        let outcome = match role {
+            Role::Client => Outcome::Measured(measure(&mut end, limit)?),
+            Role::Server if plan.is_answered() => {
                 Outcome::Served(specialised(plan, Pong(&mut end))?)
             }
-            _ => Outcome::Served(specialised(plan, Drain(&mut end))?),
+            Role::Server => Outcome::Served(specialised(plan, Drain(&mut end))?),
         };
         Ok((role, outcome, setups))
     })?;

@@ -24,6 +24,8 @@ const MAX_DEFAULT_DEPTH: usize = 512;
 const MAX_DEPTH: u32 = 4096;
 /// The most that a chosen depth may put in flight.
 const MAX_BYTES_IN_FLIGHT: Size = Size::MAX;
+/// One packet at most.
+const SMALL_SIZE: Size = Size(4096);
 /// A message longer than this hides any gap between messages, and travels alone.
 const LONE_SIZE: Size = Size(64 << 20);
 /// A ping that holds no buffer need not be reported soon.
@@ -152,7 +154,7 @@ impl Plan {
         match self.pace {
             _ if !self.is_announced() || self.size > LONE_SIZE => 1,
             Pace::PingPong => 2,
-            Pace::Stream if self.size.0 <= 4096 => 2 * self.depth,
+            Pace::Stream if self.is_small() => 2 * self.depth,
             Pace::Stream => self.depth + 1,
         }
     }
@@ -177,7 +179,12 @@ impl Plan {
 
     /// Whether messages arrive at this end.
     pub fn is_target(&self, role: Role) -> bool {
-        role == Role::Server || (self.pace == Pace::PingPong && self.op.pushes())
+        role == Role::Server || self.is_answered()
+    }
+
+    /// Whether the server sends a message back for each.
+    pub fn is_answered(&self) -> bool {
+        self.pace == Pace::PingPong && self.op.pushes()
     }
 
     /// The poller posts a stream's receives. Others are posted by hand, at a chosen moment.
@@ -189,16 +196,21 @@ impl Plan {
     }
 
     /// The buffers that an end's requests need.
-    pub fn source_buffers(&self) -> u32 {
-        if self.is_inline() || self.op == Op::Atomic { 0 } else { self.depth }
+    pub fn source_buffers(&self, role: Role) -> u32 {
+        let is_source = role == Role::Client || self.is_answered();
+        if is_source && !self.is_inline() && self.op != Op::Atomic { self.depth } else { 0 }
+    }
+
+    /// Whether buffers come from the pool. Larger ones are allocated, by the end that needs them.
+    pub fn is_small(&self) -> bool {
+        self.size <= SMALL_SIZE
     }
 
     pub fn poller_config(&self) -> PollerConfig {
-        let has_manual_receives = self.pace == Pace::PingPong && self.op == Op::Send;
+        let needed = self.source_buffers(Role::Client) + self.receive_depth();
         PollerConfig {
             completion_capacity: self.depth + self.receive_depth(),
-            buffers: self.source_buffers()
-                + if has_manual_receives { self.receive_depth() } else { 0 },
+            buffers: if self.is_small() { needed } else { 0 },
             buffer_len: self.size.0.max(1) as u32,
         }
     }

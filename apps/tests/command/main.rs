@@ -1,0 +1,8 @@
+//! The real binary, as a user runs it. Every address is loopback.
+
+mod bad_input;
+mod harness;
+mod peers;
+mod reports;
+mod serve;
+mod traffic;

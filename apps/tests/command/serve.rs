@@ -1,0 +1,21 @@
+//! `spinverbs softhca`, as far as it goes without QEMU.
+
+use std::fs;
+use std::os::unix::net::UnixStream;
+
+use crate::harness::{Running, spinverbs};
+
+#[test]
+fn the_server_ends_with_its_client_and_removes_its_socket() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || Running::start(spinverbs("softhca --socket hca --json").current_dir(&folder));
+    let (server, socket) = (start(), folder.path().join("hca"));
+    assert_eq!(server.await_line("serving a software ConnectX at "), "hca");
+    drop(UnixStream::connect(&socket).unwrap());
+    assert_eq!(server.wait().json()["violations"], 0);
+    assert!(!socket.exists());
+
+    fs::write(&socket, "precious").unwrap();
+    start().wait().assert_failed(1, &["not a socket"]);
+    assert_eq!(fs::read(&socket).unwrap(), b"precious");
+}
