@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, MutexGuard};
+use std::process::Command;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{
@@ -19,10 +19,22 @@ use crate::link::Packet;
 const SLOTS: usize = 256;
 const SLOT_LEN: usize = 64;
 
-/// Descriptors are counted for the whole process, so these tests take turns.
-fn alone() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    crate::backplane::lock(&TURN)
+/// Descriptors are counted for the whole process, so the test that calls this gets one to itself.
+fn alone(test: impl FnOnce()) {
+    const MARK: &str = "SOFTHCA_TEST_IS_ALONE";
+    if std::env::var_os(MARK).is_some() {
+        return test();
+    }
+    let name = std::any::type_name_of_val(&test)
+        .trim_start_matches("softhca::")
+        .trim_end_matches("::{{closure}}");
+    let output = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", name])
+        .env(MARK, "")
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains(" 1 passed"), "{}: {report}", output.status);
 }
 
 fn descriptors() -> usize {
@@ -102,163 +114,174 @@ fn lens() -> [usize; 2] {
 
 #[test]
 fn packets_of_every_size_arrive_whole_and_in_order_past_the_wrap_of_the_stamps() {
-    let _turn = alone();
-    let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
-    let mut random = fastrand::Rng::with_seed(1);
-    let mut noise = vec![0; 2 * MAX_PAYLOAD_LEN];
-    random.fill(&mut noise);
-    let mut sent = Vec::new();
-    for count in 0..70_000 {
-        let longest = if count & 1024 == 0 { 70 } else { MAX_PAYLOAD_LEN };
-        let bytes = &noise[random.usize(..MAX_PAYLOAD_LEN)..][..random.usize(..=longest)];
-        if sender.send_to(receiver.name, bytes) == Err(Unsent::Full) {
-            assert!(receiver.collect() == std::mem::take(&mut sent));
-            sender.send_to(receiver.name, bytes).unwrap();
+    alone(|| {
+        let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut noise = vec![0; 2 * MAX_PAYLOAD_LEN];
+        random.fill(&mut noise);
+        let mut sent = Vec::new();
+        for count in 0..70_000 {
+            let longest = if count & 1024 == 0 { 70 } else { MAX_PAYLOAD_LEN };
+            let bytes = &noise[random.usize(..MAX_PAYLOAD_LEN)..][..random.usize(..=longest)];
+            if sender.send_to(receiver.name, bytes) == Err(Unsent::Full) {
+                assert!(receiver.collect() == std::mem::take(&mut sent));
+                sender.send_to(receiver.name, bytes).unwrap();
+            }
+            sent.push(bytes);
         }
-        sent.push(bytes);
-    }
-    assert!(receiver.collect() == sent);
+        assert!(receiver.collect() == sent);
+    });
 }
 
 #[test]
 fn random_stamps_and_headers_lead_nowhere_outside_the_channel() {
-    let _turn = alone();
-    let mut link = SharedMemory::anywhere();
-    let [packets, progress] = lens().map(|len| file(len, SealFlags::SHRINK));
-    let _socket = offer(&link, &[1; 8], &[&packets, &progress]);
-    let mut random = fastrand::Rng::with_seed(2);
-    for lap in 0..20 {
-        for lane in [0, lens()[0] / 2] {
-            let mut slots = [0; SLOTS * SLOT_LEN];
-            random.fill(&mut slots);
-            for (sequence, slot) in (lap * SLOTS as u32 + 1..).zip(slots.chunks_mut(SLOT_LEN)) {
-                slot[..4].copy_from_slice(&(sequence << 16 | random.u32(..1 << 16)).to_ne_bytes());
+    alone(|| {
+        let mut link = SharedMemory::anywhere();
+        let [packets, progress] = lens().map(|len| file(len, SealFlags::SHRINK));
+        let _socket = offer(&link, &[1; 8], &[&packets, &progress]);
+        let mut random = fastrand::Rng::with_seed(2);
+        for lap in 0..20 {
+            for lane in [0, lens()[0] / 2] {
+                let mut slots = [0; SLOTS * SLOT_LEN];
+                random.fill(&mut slots);
+                for (sequence, slot) in (lap * SLOTS as u32 + 1..).zip(slots.chunks_mut(SLOT_LEN)) {
+                    slot[..4]
+                        .copy_from_slice(&(sequence << 16 | random.u32(..1 << 16)).to_ne_bytes());
+                }
+                packets.write_all_at(&slots, lane as u64).unwrap();
             }
-            packets.write_all_at(&slots, lane as u64).unwrap();
+            // Each payload is read to its end.
+            assert_eq!(link.collect().len(), 2 * SLOTS);
         }
-        // Each payload is read to its end.
-        assert_eq!(link.collect().len(), 2 * SLOTS);
-    }
-    link.assert_hears_a_newcomer();
+        link.assert_hears_a_newcomer();
+    });
 }
 
 #[test]
 fn a_receiver_cannot_write_the_packets_and_its_random_progress_harms_only_itself() {
-    let _turn = alone();
-    let (mut sender, files) = Sender::create().unwrap();
-    let [packets, progress] = [files.packets, files.progress].map(File::from);
-    assert!(packets.write_at(&[1], 0).is_err());
-    assert!(packets.set_len(0).is_err() && progress.set_len(0).is_err());
-    let mut random = fastrand::Rng::with_seed(3);
-    let mut sent = 0;
-    for _ in 0..5000 {
-        progress.write_all_at(&random.u64(..).to_ne_bytes(), 0).unwrap();
-        let fill = |payload: &mut [u8]| {
-            payload.fill(0xff);
-            Ok(())
-        };
-        sent += u32::from(sender.lane(Lane::Requests).send(|_| 40, MAX_PAYLOAD_LEN, fill).is_ok());
-    }
-    let mut other_lane = vec![1; lens()[0] / 2];
-    packets.read_exact_at(&mut other_lane, lens()[0] as u64 / 2).unwrap();
-    assert!(sent > 1000 && other_lane.iter().all(|&byte| byte == 0));
+    alone(|| {
+        let (mut sender, files) = Sender::create().unwrap();
+        let [packets, progress] = [files.packets, files.progress].map(File::from);
+        assert!(packets.write_at(&[1], 0).is_err());
+        assert!(packets.set_len(0).is_err() && progress.set_len(0).is_err());
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut sent = 0;
+        for _ in 0..5000 {
+            progress.write_all_at(&random.u64(..).to_ne_bytes(), 0).unwrap();
+            let fill = |payload: &mut [u8]| {
+                payload.fill(0xff);
+                Ok(())
+            };
+            sent +=
+                u32::from(sender.lane(Lane::Requests).send(|_| 40, MAX_PAYLOAD_LEN, fill).is_ok());
+        }
+        let mut other_lane = vec![1; lens()[0] / 2];
+        packets.read_exact_at(&mut other_lane, lens()[0] as u64 / 2).unwrap();
+        assert!(sent > 1000 && other_lane.iter().all(|&byte| byte == 0));
+    });
 }
 
 #[test]
 fn an_offer_of_the_wrong_files_is_turned_away_and_leaves_no_descriptor() {
-    let _turn = alone();
-    let mut link = SharedMemory::anywhere();
-    let [packets, progress] = &lens().map(|len| file(len, SealFlags::SHRINK));
-    let [unsealed_packets, unsealed_progress] = &lens().map(|len| file(len, SealFlags::GROW));
-    let short = &file(4096, SealFlags::SHRINK);
-    let unwritable = &file(lens()[1], SealFlags::SHRINK | SealFlags::WRITE);
-    let ordinary = &tempfile::tempfile().unwrap();
-    let before = descriptors();
-    for (name_len, files) in [
-        (8, &[][..]),
-        (8, &[packets]),
-        (8, &[progress, packets]),
-        (8, &[unsealed_packets, progress]),
-        (8, &[packets, unsealed_progress]),
-        (8, &[short, progress]),
-        (8, &[packets, unwritable]),
-        (8, &[ordinary; 8]),
-        (7, &[packets, progress]),
-    ] {
-        let socket = offer(&link, &[1; 8][..name_len], files);
+    alone(|| {
+        let mut link = SharedMemory::anywhere();
+        let [packets, progress] = &lens().map(|len| file(len, SealFlags::SHRINK));
+        let [unsealed_packets, unsealed_progress] = &lens().map(|len| file(len, SealFlags::GROW));
+        let short = &file(4096, SealFlags::SHRINK);
+        let unwritable = &file(lens()[1], SealFlags::SHRINK | SealFlags::WRITE);
+        let ordinary = &tempfile::tempfile().unwrap();
+        let before = descriptors();
+        for (name_len, files) in [
+            (8, &[][..]),
+            (8, &[packets]),
+            (8, &[progress, packets]),
+            (8, &[unsealed_packets, progress]),
+            (8, &[packets, unsealed_progress]),
+            (8, &[short, progress]),
+            (8, &[packets, unwritable]),
+            (8, &[ordinary; 8]),
+            (7, &[packets, progress]),
+        ] {
+            let socket = offer(&link, &[1; 8][..name_len], files);
+            link.look();
+            assert!(has_hung_up(&socket) && link.inbound.is_empty());
+            assert_eq!(descriptors(), before + 1);
+        }
+        let socket = offer(&link, &[1; 8], &[packets, progress]);
         link.look();
-        assert!(has_hung_up(&socket) && link.inbound.is_empty());
-        assert_eq!(descriptors(), before + 1);
-    }
-    let socket = offer(&link, &[1; 8], &[packets, progress]);
-    link.look();
-    assert!(!has_hung_up(&socket) && link.inbound.len() == 1);
+        assert!(!has_hung_up(&socket) && link.inbound.len() == 1);
+    });
 }
 
 #[test]
 fn callers_that_offer_nothing_are_bounded_and_keep_nobody_out() {
-    let _turn = alone();
-    let mut link = SharedMemory::anywhere();
-    let before = descriptors();
-    let silent: Vec<OwnedFd> = (0..3 * MAX_CALLERS).map(|_| call(&link)).collect();
-    (0..3).for_each(|_| link.look());
-    assert_eq!(descriptors(), before + silent.len() + MAX_CALLERS);
-    link.assert_hears_a_newcomer();
-    drop(silent);
-    link.look();
-    assert_eq!(descriptors(), before);
+    alone(|| {
+        let mut link = SharedMemory::anywhere();
+        let before = descriptors();
+        let silent: Vec<OwnedFd> = (0..3 * MAX_CALLERS).map(|_| call(&link)).collect();
+        (0..3).for_each(|_| link.look());
+        assert_eq!(descriptors(), before + silent.len() + MAX_CALLERS);
+        link.assert_hears_a_newcomer();
+        drop(silent);
+        link.look();
+        assert_eq!(descriptors(), before);
+    });
 }
 
 #[test]
 fn what_a_peer_sent_before_it_left_is_delivered() {
-    let _turn = alone();
-    let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
-    (0..200).for_each(|byte| sender.send_to(receiver.name, &[byte]).unwrap());
-    drop(sender);
-    (0..3).for_each(|_| receiver.look());
-    assert!(receiver.collect().concat().into_iter().eq(0..200));
-    receiver.look();
-    assert!(receiver.inbound.is_empty());
+    alone(|| {
+        let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
+        (0..200).for_each(|byte| sender.send_to(receiver.name, &[byte]).unwrap());
+        drop(sender);
+        (0..3).for_each(|_| receiver.look());
+        assert!(receiver.collect().concat().into_iter().eq(0..200));
+        receiver.look();
+        assert!(receiver.inbound.is_empty());
+    });
 }
 
 #[test]
 fn a_peer_that_pauses_stops_its_clock_and_one_that_leaves_with_packets_unread_does_not() {
-    let _turn = alone();
-    let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
-    let (name, peer) = (receiver.name, sender.peer_named(receiver.name));
-    (0..SLOTS).for_each(|_| sender.send_to(name, b"old").unwrap());
-    receiver.look();
-    sender.look();
-    let time = sender.peer_time(peer);
-    (0..5).for_each(|_| sender.look());
-    assert_eq!(sender.send_to(name, b"old"), Err(Unsent::Full));
-    assert!(sender.has_stalled(peer) && sender.peer_time(peer) == time);
+    alone(|| {
+        let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
+        let (name, peer) = (receiver.name, sender.peer_named(receiver.name));
+        (0..SLOTS).for_each(|_| sender.send_to(name, b"old").unwrap());
+        receiver.look();
+        sender.look();
+        let time = sender.peer_time(peer);
+        (0..5).for_each(|_| sender.look());
+        assert_eq!(sender.send_to(name, b"old"), Err(Unsent::Full));
+        assert!(sender.has_stalled(peer) && sender.peer_time(peer) == time);
 
-    drop(receiver);
-    sender.look();
-    sender.send_to(name, b"lost").unwrap();
-    assert!(!sender.has_stalled(peer) && sender.peer_time(peer) > time);
+        drop(receiver);
+        sender.look();
+        sender.send_to(name, b"lost").unwrap();
+        assert!(!sender.has_stalled(peer) && sender.peer_time(peer) > time);
 
-    let mut successor = SharedMemory::new(name.mac, name.shard).unwrap();
-    sender.look();
-    sender.send_to(name, b"new").unwrap();
-    assert_eq!(successor.collect(), [b"new"]);
+        let mut successor = SharedMemory::new(name.mac, name.shard).unwrap();
+        sender.look();
+        sender.send_to(name, b"new").unwrap();
+        assert_eq!(successor.collect(), [b"new"]);
+    });
 }
 
 #[test]
 fn descriptors_and_mappings_stay_flat_while_peers_come_and_go() {
-    let _turn = alone();
-    let mappings =
-        || std::fs::read_to_string("/proc/self/maps").unwrap().matches("spinverbs-link").count();
-    let mut server = SharedMemory::anywhere();
-    let before = (descriptors(), mappings());
-    for _ in 0..200 {
-        let mut client = SharedMemory::anywhere();
-        client.send_to(server.name, b"ping").unwrap();
-        assert_eq!(server.collect(), [b"ping"]);
-        server.send_to(client.name, b"pong").unwrap();
-        assert_eq!(client.collect(), [b"pong"]);
-    }
-    server.look();
-    assert_eq!((descriptors(), mappings()), before);
+    alone(|| {
+        let mappings = || {
+            std::fs::read_to_string("/proc/self/maps").unwrap().matches("spinverbs-link").count()
+        };
+        let mut server = SharedMemory::anywhere();
+        let before = (descriptors(), mappings());
+        for _ in 0..200 {
+            let mut client = SharedMemory::anywhere();
+            client.send_to(server.name, b"ping").unwrap();
+            assert_eq!(server.collect(), [b"ping"]);
+            server.send_to(client.name, b"pong").unwrap();
+            assert_eq!(client.collect(), [b"pong"]);
+        }
+        server.look();
+        assert_eq!((descriptors(), mappings()), before);
+    });
 }
