@@ -340,9 +340,13 @@ async fn destroy(context: &Context, qp: Qp) -> Result<(), Error> {
 async fn settle(context: &Context, qp: Qp, outcome: Result<(), Error>) -> Result<(), Error> {
     if outcome.is_err() {
         let give_up = move |poller: &mut Poller| {
+            // A sound device also refuses, if the peer has just broken the QP. Its report says why.
+            let cause = if poller.has_failed { Status::DeviceFailed } else { Status::Flushed };
             if let Ok(pair) = poller.queue_pair_mut(qp) {
                 pair.setup.is_busy = false;
-                pair.close(QpState::Failed(Status::DeviceFailed));
+                if !matches!(pair.state, QpState::Failed(_)) {
+                    pair.close(QpState::Failed(cause));
+                }
             }
         };
         context.with(give_up).await;
