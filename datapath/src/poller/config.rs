@@ -25,7 +25,7 @@ pub struct PollerConfig {
     /// completes everything at once. Each entry takes 64 bytes. Default: 4096.
     pub completion_capacity: u32,
     /// The pooled buffers that the application can hold or have in flight. A QP with
-    /// [`Receives::Pooled`] adds its own. Default: 256.
+    /// [`Receives::Pooled`] adds one for each receive and each request. Default: 256.
     pub buffers: u32,
     /// The capacity of each pooled buffer in bytes, and so the longest message that a pooled receive
     /// takes. Default: 4096.

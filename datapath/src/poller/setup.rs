@@ -171,7 +171,7 @@ impl Poller {
         Ok(poller)
     }
 
-    /// Sets aside what a QP needs: room in the CQ for a whole flush, and its receive buffers.
+    /// Sets aside what a QP needs: room in the CQ for a whole flush, and its pooled buffers.
     pub(super) fn commit(&mut self, config: &QpConfig) -> Result<(), Error> {
         let (needed, capacity) =
             (config.send_depth + config.receive_depth, self.resources.config.completion_capacity);
@@ -179,7 +179,7 @@ impl Poller {
         if needed > free {
             return Err(Error::NoCompletionRoom { needed, free, capacity });
         }
-        let buffers = pooled_receives(config);
+        let buffers = pooled_buffers(config);
         self.grow_pool(buffers.saturating_sub(self.resources.spare_buffers))?;
         self.resources.spare_buffers = self.resources.spare_buffers.saturating_sub(buffers);
         self.resources.completions_committed += needed;
@@ -189,7 +189,7 @@ impl Poller {
 
     pub(super) fn uncommit(&mut self, config: &QpConfig) {
         self.resources.completions_committed -= config.send_depth + config.receive_depth;
-        self.resources.spare_buffers += pooled_receives(config);
+        self.resources.spare_buffers += pooled_buffers(config);
         self.count_user(config.domain, -1);
     }
 
@@ -204,8 +204,10 @@ impl Poller {
     }
 }
 
-fn pooled_receives(config: &QpConfig) -> u32 {
-    if config.receives == Receives::Pooled { config.receive_depth } else { 0 }
+/// Its sends count too. Otherwise two ends could have every buffer in a send that waits for the
+/// other's receive.
+fn pooled_buffers(config: &QpConfig) -> u32 {
+    if config.receives == Receives::Pooled { config.receive_depth + config.send_depth } else { 0 }
 }
 
 async fn choose_doorbell(
