@@ -19,7 +19,7 @@ mod objects;
 mod pages;
 mod port;
 mod queue;
-mod random;
+pub(crate) mod random;
 mod service;
 #[cfg(all(test, feature = "soft"))]
 mod tests;

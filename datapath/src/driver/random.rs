@@ -3,6 +3,6 @@
 use std::hash::{BuildHasher, RandomState};
 
 /// A generator that owes nothing to the thread's, which an application may have seeded.
-pub(super) fn generator() -> fastrand::Rng {
+pub(crate) fn generator() -> fastrand::Rng {
     fastrand::Rng::with_seed(RandomState::new().hash_one(std::process::id()))
 }

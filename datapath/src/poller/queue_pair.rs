@@ -15,7 +15,7 @@ use super::send_queue::{self, Results, SendQueue};
 use super::table::Handle;
 use crate::buffer::Pool;
 use crate::completion::{Completion, Opcode, Status};
-use crate::driver::{Attributes, Dma, QpParameters};
+use crate::driver::{Attributes, Dma, QpParameters, random};
 use crate::ring::{Cqe, ReceiveRing, RingMemory, SendRing};
 
 /// A queue pair of one poller. It stays the same through failures and resets.
@@ -154,7 +154,7 @@ impl QueuePair {
                 ReceiveQueue::new(receive_ring, key, pool, &config),
             )
         };
-        let q_key = config.q_key.unwrap_or_else(|| fastrand::u32(1..1 << 31));
+        let q_key = config.q_key.unwrap_or_else(|| random::generator().u32(1..1 << 31));
         let asks_for_buffers = config.receives == Receives::Pooled;
         let setup = Box::new(Setup {
             config,

@@ -14,7 +14,7 @@ use super::QpState;
 use super::config::{QpConfig, Service, Signalling};
 use crate::buffer::{Buffer, Pool};
 use crate::completion::Opcode;
-use crate::driver::Attributes;
+use crate::driver::{Attributes, random};
 use crate::error::{PostError, Refused};
 use crate::request::{Payload, Request};
 use crate::ring::{Control, Data, Doorbell, Ledger, SendRing, Written};
@@ -122,7 +122,7 @@ impl SendQueue {
             ring,
             ledger: Ledger::new(Self::ledger_len(config)),
             limits: [0; 4],
-            next_psn: config.first_psn.unwrap_or_else(|| fastrand::u32(..1 << 24)).into(),
+            next_psn: config.first_psn.unwrap_or_else(|| random::generator().u32(..1 << 24)).into(),
             signal_mask,
             closing_flags,
             key,
