@@ -255,3 +255,16 @@ fn a_device_that_dies_at_any_point_of_a_reset_strands_nothing() {
         }
     }
 }
+
+#[test]
+fn a_command_that_hangs_ends_every_request() {
+    let mut setup = Setup::default();
+    setup.driver.timeouts.command = Duration::from_secs(1);
+    let Pair { a, cards, .. } = &mut setup.pair(&manual());
+    a.post(Request::send(b"pending"));
+    cards[0].was_killed = true;
+    cards[0].hca.fail(Failure::HungCommand);
+    assert!(matches!(a.poller.reset(a.qp), Err(Error::Device(DeviceError::Timeout { .. }))));
+    assert_eq!(outcomes(&a.take(1)), [(0, Opcode::Send, Status::DeviceFailed)]);
+    assert_eq!(a.state(), QpState::Failed(Status::DeviceFailed));
+}

@@ -119,6 +119,7 @@ fn receives_resume_when_an_empty_pool_gets_its_buffers_back() {
     let poller = PollerConfig { buffers: 0, ..Default::default() };
     let config = QpConfig { receive_depth: 4, ..qp_config() };
     let mut pair = Setup { poller, ..Setup::default() }.pair(&config);
+    let _hoard: Vec<_> = std::iter::from_fn(|| pair.b.poller.buffer().ok()).collect();
     pair.a.post_together(sends(0..8));
     let held = pair.at_b(4);
     assert!(matches!(pair.b.poller.buffer(), Err(Error::NoBuffers)));
@@ -183,4 +184,19 @@ fn a_qp_that_the_cq_could_not_hold_is_refused_and_a_full_cq_loses_nothing() {
         assert!(flushed.iter().filter(|it| it.queue() == queue).map(|it| it.tag()).eq(0..64));
     }
     a.poller.create_qp(&config).unwrap();
+}
+
+#[test]
+fn ends_that_send_with_every_buffer_they_can_get_do_not_starve_their_receives() {
+    let mut pair = pair(&QpConfig { send_depth: 1024, ..qp_config() });
+    let mut completions = 0;
+    until(|| {
+        for end in [&mut pair.a, &mut pair.b] {
+            completions += end.poller.poll().map_or(0, |done| done.check().map(|()| 1).unwrap());
+            while let Ok(buffer) = end.poller.buffer()
+                && end.poller.post(end.qp, Request::send(buffer)).is_ok()
+            {}
+        }
+        completions >= 10_000
+    });
 }

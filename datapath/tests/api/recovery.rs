@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use spinverbs::softhca::Options;
 use spinverbs::{
-    Access, Error, Pending, PostError, QpConfig, QpState, Queue, Request, Signalling, Status,
+    Access, Error, Event, Pending, PollerConfig, PostError, QpConfig, QpState, Queue, Remote,
+    Request, Signalling, Status,
 };
 
 use crate::support::*;
@@ -153,4 +154,46 @@ fn messages_flow_while_slow_firmware_works_on_what_was_begun() {
     begun!(begin_destroy_qp(qp));
     begun!(begin_destroy_domain(domain));
     assert_eq!(pair.a.poller.statistics().queue_pairs, 1);
+}
+
+#[test]
+fn a_qp_that_its_peer_breaks_while_it_connects_tells_the_true_cause() {
+    let ack_timeout = Duration::from_millis(4);
+    let mut pair = Setup::default().ends(&QpConfig { ack_timeout, ..manual() });
+    let mut was_refused = false;
+    for turns in 0..80 {
+        let Pair { a, b, .. } = &mut pair;
+        a.poller.connect(a.qp, &b.poller.endpoint(b.qp).unwrap()).unwrap();
+        let connecting = b.poller.begin_connect(b.qp, &a.poller.endpoint(a.qp).unwrap());
+        (0..turns).for_each(|_| b.poller.advance());
+        a.post(Request::write(Remote::default(), b"no such window"));
+        a.turn();
+        was_refused |= b.poller.wait(connecting).is_err();
+        assert_eq!(pair.at_a(1)[0].status(), Status::RemoteAccess);
+        let Pair { a, b, .. } = &mut pair;
+        assert!(matches!(b.event(), Event::QpFailed { cause: Status::LocalAccess, .. }));
+        assert_eq!(b.state(), QpState::Failed(Status::LocalAccess));
+        a.poller.reset(a.qp).unwrap();
+        b.poller.reset(b.qp).unwrap();
+    }
+    assert!(was_refused);
+}
+
+#[test]
+fn a_qp_connects_to_each_poller_that_takes_its_peers_place() {
+    let Pair { cards, mut a, b } = pair(&qp_config());
+    drop(b);
+    // More than a device can have at once.
+    for generation in 0..300u32 {
+        let capacity = PollerConfig { buffers: 1, completion_capacity: 256, buffer_len: 8 };
+        let config = QpConfig { receive_depth: 1, ..qp_config() };
+        let b = End::new(a.poller.device(), &capacity, &config);
+        let mut pair = Pair { a, b, cards: Vec::new() };
+        pair.reconnect();
+        drop((pair.a.take(256), pair.b.take(1)));
+        drop(pair.perform(Request::send(&generation.to_le_bytes())));
+        assert_eq!(pair.received().bytes(), generation.to_le_bytes());
+        a = pair.a;
+    }
+    drop((a, cards));
 }

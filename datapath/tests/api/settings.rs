@@ -153,3 +153,15 @@ fn a_device_that_cannot_be_opened_says_why() {
     let tiny = DriverConfig { link_mtu: Some(100), ..Default::default() };
     assert!(matches!(card.open_with(&tiny), Err(Error::Device(DeviceError::BadMtu { .. }))));
 }
+
+#[test]
+fn an_application_that_seeds_its_generator_does_not_fix_the_psn_or_the_q_key() {
+    let Pair { a, .. } = &mut Setup::default().ends(&manual());
+    let [first, second, third] = [(); 3].map(|()| {
+        fastrand::seed(1);
+        let qp = a.poller.create_qp(&manual()).unwrap();
+        a.poller.endpoint(qp).unwrap()
+    });
+    assert!(first.psn != second.psn || first.psn != third.psn);
+    assert!(first.q_key != second.q_key || first.q_key != third.q_key);
+}
