@@ -155,7 +155,7 @@ impl QueuePair {
     pub fn reset(&mut self) {
         self.state = State::Reset;
         (self.requester, self.responder) = (None, None);
-        (self.sq.next, self.sq.posted, self.sq.signalled_by_copy) = (0, 0, None);
+        self.sq.restart();
         self.rq.restart();
     }
 

@@ -120,9 +120,7 @@ impl Queues {
                 doorbell,
             );
         };
-        qp.sq.posted = qp.sq.record();
-        let blocks_since = qp.sq.posted.wrapping_sub(control::INDEX.get(&doorbell) as u16);
-        let is_covered = u32::from(blocks_since.wrapping_sub(1)) < qp.sq.blocks();
+        let is_covered = qp.sq.take_doorbell(control::INDEX.get(&doorbell) as u16);
         let may_send = qp.state as u32 >= State::ReadyToSend as u32;
         activate(qp, &mut self.active);
         if !is_covered {

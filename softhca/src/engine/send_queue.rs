@@ -75,6 +75,8 @@ pub(super) struct SendQueue {
     pub next: u16,
     /// The doorbell record, as of the last doorbell.
     pub posted: u16,
+    /// The WQE that the last doorbell named.
+    rung: u16,
     /// A NOP whose BlueFlame copy asked for a completion.
     pub signalled_by_copy: Option<u16>,
 }
@@ -117,6 +119,7 @@ impl SendQueue {
             domain,
             next: 0,
             posted: 0,
+            rung: u16::MAX,
             signalled_by_copy: None,
         }
     }
@@ -128,6 +131,25 @@ impl SendQueue {
     #[inline(always)]
     pub fn record(&self) -> u16 {
         self.record.word(record::SND_DBR) as u16
+    }
+
+    pub fn restart(&mut self) {
+        (self.next, self.posted, self.rung, self.signalled_by_copy) = (0, 0, u16::MAX, None);
+    }
+
+    /// Reads the record, and says whether it covers the WQE that a doorbell names.
+    ///
+    /// A doorbell is a posted store, and each reading may show WQEs whose own doorbells are still on
+    /// their way. So the queue can run more than a ring ahead of them, though they come in order.
+    #[inline(always)]
+    pub fn take_doorbell(&mut self, index: u16) -> bool {
+        self.posted = self.record();
+        let previous = std::mem::replace(&mut self.rung, index);
+        let precedes = |earlier: u16, later: u16| later.wrapping_sub(earlier).cast_signed() > 0;
+        u32::from(self.posted.wrapping_sub(index).wrapping_sub(1)) < self.blocks()
+            || (precedes(previous, index)
+                && precedes(index, self.next)
+                && u32::from(self.waiting()) <= self.blocks())
     }
 
     /// The blocks that have been posted and not started.

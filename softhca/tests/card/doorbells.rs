@@ -55,6 +55,28 @@ fn advancing_the_record_before_a_receive_is_written_fails_it() {
 }
 
 #[test]
+fn a_doorbell_may_arrive_a_whole_ring_late_but_not_twice() {
+    let mut host = Host::ready(Options::default());
+    let mut qp = host.connect(0, keep).sender;
+    let stage = |host: &mut Host, qp: &mut Qp| {
+        let wqe = qp.wqe(NOP, 0, &[]);
+        host.stage(qp, &wqe);
+        wqe
+    };
+    let wqes: Vec<_> = (0..SEND_BLOCKS).map(|_| stage(&mut host, &mut qp)).collect();
+    host.ring(&qp, &wqes[0]);
+    host.settle();
+    for _ in 0..2 {
+        stage(&mut host, &mut qp);
+    }
+    for violations in [&[][..], &[UNCOVERED]] {
+        host.ring(&qp, &wqes[1]);
+        host.settle();
+        assert_eq!(host.violations(), violations);
+    }
+}
+
+#[test]
 fn ringing_before_the_record_strands_the_wqe() {
     let mut host = Host::ready(Options::default());
     let mut qp = host.connect(0, keep).sender;
