@@ -10,9 +10,11 @@ use crate::support::*;
 
 const PARTS: usize = 5;
 
+type Part = Option<Box<dyn Any>>;
+
 /// An end in the middle of everything, as its poller, device, window, buffer and pending work,
 /// and a peer on another card that is writing to the window.
-fn busy_parts() -> (Vec<Card>, End, [Option<Box<dyn Any>>; PARTS]) {
+fn busy_parts() -> (Vec<Card>, End, [Part; PARTS]) {
     let poller = PollerConfig { buffers: 8, completion_capacity: 64, ..Default::default() };
     let setup = Setup { poller, has_two_cards: true, ..Setup::default() };
     let config = QpConfig { send_depth: 4, receive_depth: 4, ..impatient() };
@@ -34,7 +36,7 @@ fn busy_parts() -> (Vec<Card>, End, [Option<Box<dyn Any>>; PARTS]) {
 }
 
 /// Lets what is left of an end run, and checks that its buffer is its own.
-fn exercise(parts: &mut [Option<Box<dyn Any>>], peer: &mut End) {
+fn exercise(parts: &mut [Part], peer: &mut End) {
     peer.turn();
     for part in parts.iter_mut().flatten() {
         if let Some(poller) = part.downcast_mut::<spinverbs::Poller>() {

@@ -4,6 +4,7 @@
 
 mod allocation;
 mod datagrams;
+mod disorder;
 mod failures;
 mod flow;
 mod lifetimes;
