@@ -182,6 +182,11 @@ impl Plan {
         role == Role::Server || self.is_answered()
     }
 
+    /// Whether this end posts requests.
+    fn is_source(&self, role: Role) -> bool {
+        role == Role::Client || self.is_answered()
+    }
+
     /// Whether the server sends a message back for each.
     pub fn is_answered(&self) -> bool {
         self.pace == Pace::PingPong && self.op.pushes()
@@ -197,8 +202,11 @@ impl Plan {
 
     /// The buffers that an end's requests need.
     pub fn source_buffers(&self, role: Role) -> u32 {
-        let is_source = role == Role::Client || self.is_answered();
-        if is_source && !self.is_inline() && self.op != Op::Atomic { self.depth } else { 0 }
+        if self.is_source(role) && !self.is_inline() && self.op != Op::Atomic {
+            self.depth
+        } else {
+            0
+        }
     }
 
     /// Whether buffers come from the pool. Larger ones are allocated, by the end that needs them.
@@ -218,7 +226,7 @@ impl Plan {
     pub fn qp_config(&self, role: Role) -> QpConfig {
         let is_lazy = self.pace == Pace::PingPong && self.is_inline();
         QpConfig {
-            send_depth: self.depth,
+            send_depth: if self.is_source(role) { self.depth } else { 1 },
             receive_depth: self.receive_depth(),
             receives: self.receives(role),
             max_inline: if self.is_inline() { self.size.0 as u32 } else { 0 },
