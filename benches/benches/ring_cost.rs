@@ -8,8 +8,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use spinverbs::{
-    Buffer, DoorbellMode, Error, PollerConfig, QpConfig, Receives, RemoteWindow, Request,
-    Signalling, Status,
+    Buffer, Completion, DoorbellMode, Error, PollerConfig, QpConfig, Receives, RemoteWindow,
+    Request, Signalling, Status,
 };
 use spinverbs_benches::{End, Pair};
 
@@ -28,44 +28,29 @@ struct Memory {
     window: RemoteWindow,
 }
 
-impl Memory {
-    #[inline(always)]
-    fn buffer(&mut self, id: usize) -> Result<Buffer, Error> {
-        match self.buffers[id].take() {
-            Some(buffer) => Ok(buffer),
-            None => Err(Error::NoBuffers),
-        }
-    }
-
-    #[inline(always)]
-    fn request<const OP: u8>(&mut self, id: usize) -> Result<Request<'_>, Error> {
-        let request = match OP {
-            WRITE => Request::write(self.window.at((id * SLOT) as u64), self.buffer(id)?),
-            _ => Request::send(&self.bytes[id][..8]),
-        };
-        Ok(request.tag(id as u64))
-    }
-}
-
 #[inline(never)]
-fn post<const OP: u8, const BATCH: usize>(
-    End { poller, qp }: &mut End,
-    memory: &mut Memory,
-) -> Result<(), Error> {
+fn post<const OP: u8, const BATCH: usize>(end: &mut End, memory: &mut Memory) -> Result<(), Error> {
+    let (poller, qp, window) = (&mut end.poller, end.qp, memory.window);
+    let mut buffer =
+        |id: usize| memory.buffers[id % DEPTH].take().expect("the buffer has come back");
+    let request = |id: usize, buffer: &mut dyn FnMut(usize) -> Buffer| match OP {
+        WRITE => Request::write(window.at((id * SLOT) as u64), buffer(id)).tag(id as u64),
+        _ => Request::send(&memory.bytes[id][..8]).tag(id as u64),
+    };
     for first in (0..DEPTH).step_by(BATCH) {
         match (OP, BATCH) {
-            (RECEIVE, 1) => poller.post_receive(*qp, memory.buffer(first)?, first as u64)?,
-            (_, 1) => poller.post(*qp, memory.request::<OP>(first)?)?,
+            (RECEIVE, 1) => poller.post_receive(qp, buffer(first), first as u64)?,
+            (_, 1) => poller.post(qp, request(first, &mut buffer))?,
             (RECEIVE, _) => {
-                let mut burst = poller.receive_burst(*qp)?;
+                let mut burst = poller.receive_burst(qp)?;
                 for id in first..first + BATCH {
-                    burst.post(memory.buffer(id)?, id as u64)?;
+                    burst.post(buffer(id), id as u64)?;
                 }
             }
             _ => {
-                let mut burst = poller.burst(*qp)?;
+                let mut burst = poller.burst(qp)?;
                 for id in first..first + BATCH {
-                    burst.post(memory.request::<OP>(id)?)?;
+                    burst.post(request(id, &mut buffer))?;
                 }
             }
         }
@@ -74,19 +59,24 @@ fn post<const OP: u8, const BATCH: usize>(
 }
 
 /// Reads each completion's tag and status, and a receive's length, and takes its buffer back.
-/// Returns their sum as a check. Every poll publishes the consumer index, whatever the batch.
+/// Returns their sum as a check. Each batch publishes the consumer index.
 #[inline(never)]
-fn poll<const OP: u8>(end: &mut End, memory: &mut Memory) -> usize {
-    let mut sum = 0;
-    for _ in 0..DEPTH {
-        let completion = end.poller.poll().expect("the device has completed the whole round");
+fn poll<const OP: u8, const BATCH: usize>(end: &mut End, memory: &mut Memory) -> usize {
+    let (mut sum, buffers) = (0, &mut memory.buffers);
+    let mut take = |completion: Completion| {
         let id = completion.tag() as usize;
         sum += id + usize::from(completion.status() != Status::Success);
         if OP == RECEIVE {
             sum += completion.byte_len();
         }
-        if OP != SEND_INLINE {
-            memory.buffers[id % DEPTH] = completion.into_buffer();
+        if let Some(buffer) = completion.into_buffer() {
+            buffers[id % DEPTH] = Some(buffer);
+        }
+    };
+    for _ in 0..DEPTH / BATCH {
+        match BATCH {
+            1 => take(end.poller.poll().expect("the device has completed the whole round")),
+            _ => assert_eq!(end.poller.poll_batch(BATCH, &mut take), BATCH),
         }
     }
     sum
@@ -134,8 +124,8 @@ fn measure<const OP: u8, const BATCH: usize>(name: &str, mode: DoorbellMode) -> 
     pair.near.drain();
 
     let mut full_buffer =
-        || pair.near.poller.buffer().and_then(|mut b| b.append(&[0; SLOT]).map(|()| b)).ok();
-    let buffers = std::array::from_fn(|_| full_buffer());
+        || pair.near.poller.buffer().and_then(|mut b| b.append(&[0; SLOT]).map(|()| b));
+    let buffers = std::array::from_fn(|_| full_buffer().ok());
     let memory =
         &mut Memory { bytes: Box::new([[0; SLOT]; DEPTH]), buffers, window: pair.window.remote() };
     let (mut posting, mut polling) = (Vec::new(), Vec::new());
@@ -145,7 +135,7 @@ fn measure<const OP: u8, const BATCH: usize>(name: &str, mode: DoorbellMode) -> 
         posting.push(start.elapsed());
         complete::<OP>(&mut pair)?;
         let start = Instant::now();
-        let sum = poll::<OP>(&mut pair.near, memory);
+        let sum = poll::<OP, BATCH>(&mut pair.near, memory);
         polling.push(start.elapsed());
         assert_eq!(sum, DEPTH * (DEPTH - 1) / 2 + if OP == RECEIVE { DEPTH * SLOT } else { 0 });
     }

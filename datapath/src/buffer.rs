@@ -19,6 +19,7 @@ use wire::network::PREFIX_LEN;
 
 use crate::driver::Dma;
 use crate::error::Error;
+use crate::ring::Swapped;
 
 const LINE: usize = 64;
 /// Before each pooled buffer, for the network header of a datagram.
@@ -35,9 +36,11 @@ pub struct Buffer(NonNull<Descriptor>);
 #[repr(align(64))]
 struct Descriptor {
     bytes: NonNull<u8>,
-    iova: u64,
+    iova: Swapped<u64>,
     len: u32,
     capacity: u32,
+    /// The pool, unless buffers are chained to this one: one comparison tells both.
+    lone_of: *const Pool,
     pool: *const Pool,
     /// The rest of a chain, or of the pool's free list.
     next: Option<NonNull<Descriptor>>,
@@ -136,7 +139,17 @@ impl Descriptor {
         // SAFETY: both callers have checked that the buffer lies in the memory.
         let bytes = unsafe { memory.as_ptr().add(offset) };
         let (iova, pool) = (memory.iova() + offset as u64, Rc::as_ptr(pool));
-        Self { bytes, iova, len: 0, capacity, pool, next: None, own_memory: None, source: 0 }
+        Self {
+            bytes,
+            iova: iova.into(),
+            len: 0,
+            capacity,
+            lone_of: pool,
+            pool,
+            next: None,
+            own_memory: None,
+            source: 0,
+        }
     }
 }
 
@@ -182,17 +195,19 @@ impl Buffer {
             // SAFETY: a buffer owns its whole chain.
             last = unsafe { following.as_mut() };
         }
-        last.next = Some(ManuallyDrop::new(next).0);
+        (last.next, last.lone_of) = (Some(ManuallyDrop::new(next).0), ptr::null());
         self
     }
 
     /// Detaches and returns the rest of the chain, if there is any.
     pub fn unchain(&mut self) -> Option<Buffer> {
-        self.fields_mut().next.take().map(Buffer)
+        let fields = self.fields_mut();
+        fields.lone_of = fields.pool;
+        fields.next.take().map(Buffer)
     }
 
     #[inline(always)]
-    pub(crate) fn iova(&self) -> u64 {
+    pub(crate) fn iova(&self) -> Swapped<u64> {
         self.fields().iova
     }
 
@@ -209,7 +224,7 @@ impl Buffer {
     /// Whether it is one buffer, not a chain, and `pool`'s.
     #[inline(always)]
     pub(crate) fn is_lone_of(&self, pool: *const Pool) -> bool {
-        ptr::eq(self.fields().pool, pool) && self.fields().next.is_none()
+        ptr::eq(self.fields().lone_of, pool)
     }
 
     pub(crate) fn is_all_of(&self, pool: *const Pool) -> bool {
@@ -217,7 +232,7 @@ impl Buffer {
     }
 
     /// The I/O address and length of each buffer in the chain that has any bytes.
-    pub(crate) fn parts(&self) -> impl Iterator<Item = (u64, u32)> {
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (Swapped<u64>, u32)> {
         self.descriptors().map(|part| (part.iova, part.len)).filter(|part| part.1 != 0)
     }
 
@@ -228,8 +243,7 @@ impl Buffer {
     /// Records that the device has put `len` bytes in it.
     #[inline(always)]
     pub(crate) fn set_received(&mut self, len: u32) {
-        let fields = self.fields_mut();
-        fields.len = len.min(fields.capacity);
+        self.fields_mut().len = len;
     }
 
     pub(crate) fn set_source(&mut self, source: u32) {
@@ -241,6 +255,12 @@ impl Buffer {
         // SAFETY: the headroom belongs to the buffer.
         let prefix = || unsafe { self.as_raw().sub(PREFIX_LEN).cast().as_ref() };
         self.has_headroom().then(|| (self.fields().source, prefix()))
+    }
+
+    /// A length comes from the device, and is not trusted with memory safety.
+    #[inline(always)]
+    fn readable(&self) -> usize {
+        self.fields().len.min(self.fields().capacity) as usize
     }
 
     fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
@@ -268,7 +288,7 @@ impl Deref for Buffer {
     #[inline(always)]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are mapped and initialised, and the device does not have them.
-        unsafe { slice::from_raw_parts(self.fields().bytes.as_ptr(), self.filled() as usize) }
+        unsafe { slice::from_raw_parts(self.fields().bytes.as_ptr(), self.readable()) }
     }
 }
 
@@ -276,7 +296,7 @@ impl DerefMut for Buffer {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`, and the borrow is exclusive.
-        unsafe { slice::from_raw_parts_mut(self.fields().bytes.as_ptr(), self.filled() as usize) }
+        unsafe { slice::from_raw_parts_mut(self.fields().bytes.as_ptr(), self.readable()) }
     }
 }
 
@@ -298,15 +318,15 @@ impl Drop for Buffer {
         }
 
         /// A loop, since a chain may be longer than the stack is deep.
-        #[inline(never)]
+        #[cold]
         unsafe fn release_chain(first: NonNull<Descriptor>) {
             let mut rest = Some(first);
             while let Some(descriptor) = rest {
+                rest = ManuallyDrop::new(Buffer(descriptor))
+                    .unchain()
+                    .map(|rest| ManuallyDrop::new(rest).0);
                 // SAFETY: a buffer owns its whole chain.
-                unsafe {
-                    rest = descriptor.as_ref().next;
-                    release(descriptor);
-                }
+                unsafe { release(descriptor) };
             }
         }
 

@@ -9,22 +9,27 @@ use wire::network::NetworkHeader;
 
 use crate::buffer::Buffer;
 use crate::error::Error;
-use crate::poller::Qp;
+use crate::poller::{Handle, Qp};
+
+/// Marks a received datagram.
+pub(crate) const DATAGRAM: u32 = 1 << 31;
 
 /// The end of one request or receive. Each gets exactly one, and those of a queue come in order.
 ///
 /// The QP, the queue, the opcode and the tag are true whether it succeeded or not.
-#[derive(Debug)]
 #[must_use = "a completion may be a failure"]
 pub struct Completion {
     pub(crate) tag: u64,
-    pub(crate) qp: Qp,
-    /// The length and above it the immediate value; or what an atomic found; or the two syndromes.
+    /// The immediate value, or what an atomic found, or the two syndromes.
     pub(crate) detail: u64,
+    pub(crate) len: u32,
+    /// With [`DATAGRAM`] above it.
     pub(crate) qp_number: u32,
+    pub(crate) qp_serial: u32,
+    /// A device has fewer than 2¹⁶ QPs.
+    pub(crate) qp_position: u16,
     pub(crate) opcode: Opcode,
     pub(crate) status: Status,
-    pub(crate) is_datagram: bool,
     pub(crate) buffer: Option<Buffer>,
 }
 
@@ -121,13 +126,13 @@ impl Completion {
     /// The QP that it was posted to.
     #[inline(always)]
     pub fn qp(&self) -> Qp {
-        self.qp
+        Qp(Handle { position: self.qp_position.into(), serial: self.qp_serial })
     }
 
     /// That QP's number on the device.
     #[inline(always)]
     pub fn qp_number(&self) -> u32 {
-        self.qp_number
+        self.qp_number & !DATAGRAM
     }
 
     /// The queue that it was posted to.
@@ -154,7 +159,7 @@ impl Completion {
     /// [`Error::Failed`], unless the status is [`Status::Success`].
     #[inline(always)]
     pub fn check(&self) -> Result<(), Error> {
-        let Self { qp_number, opcode, tag, status, .. } = *self;
+        let (qp_number, &Self { opcode, tag, status, .. }) = (self.qp_number(), self);
         if status == Status::Success {
             Ok(())
         } else {
@@ -165,18 +170,14 @@ impl Completion {
     /// The bytes that were moved: none after a failure.
     #[inline(always)]
     pub fn byte_len(&self) -> usize {
-        match self.status {
-            Status::Success if self.opcode.is_atomic() => size_of::<u64>(),
-            Status::Success => self.detail as u32 as usize,
-            _ => 0,
-        }
+        self.len as usize
     }
 
     /// The immediate value that came with a received message.
     #[inline(always)]
     pub fn immediate(&self) -> Option<u32> {
         matches!(self.opcode, Opcode::ReceiveWithImmediate | Opcode::RemoteWrite)
-            .then_some((self.detail >> 32) as u32)
+            .then_some(self.detail as u32)
     }
 
     /// The value that a successful atomic found.
@@ -193,7 +194,8 @@ impl Completion {
 
     /// Who sent a received datagram.
     pub fn sender(&self) -> Option<Sender> {
-        let (source, prefix) = self.buffer.as_ref().filter(|_| self.is_datagram)?.source()?;
+        let (source, prefix) =
+            self.buffer.as_ref().filter(|_| self.qp_number & DATAGRAM != 0)?.source()?;
         let is_ipv4 = cqe64::ROCE_TYPE.extract(source) == roce_type::IPV4;
         Some(Sender {
             gid: NetworkHeader::read(prefix, is_ipv4).source,
@@ -211,6 +213,18 @@ impl Completion {
     #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("qp_number", &self.qp_number())
+            .field("opcode", &self.opcode)
+            .field("tag", &self.tag)
+            .field("status", &self.status)
+            .field("len", &self.len)
+            .finish_non_exhaustive()
     }
 }
 

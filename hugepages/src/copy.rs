@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "the memory is shared with a device")]
 
+use std::arch::asm;
 use std::ptr::NonNull;
 
 /// Copies `len` bytes, without calling `memcpy` for the small sizes at which the call is the cost.
@@ -28,6 +29,18 @@ pub unsafe fn copy(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
             17..=32 => ends::<u128>(from, to, len),
             _ => from.copy_to_nonoverlapping(to, len),
         }
+    }
+}
+
+/// Starts fetching the cache line at `address`, which need not be valid, for a store that is coming.
+#[inline(always)]
+pub fn prefetch_for_write(address: *const u8) {
+    // SAFETY: a prefetch is only a hint, and never faults. x86-64 processors without it skip it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
 

@@ -9,12 +9,14 @@ use super::Domain;
 use crate::address::is_path_mtu;
 use crate::driver::Attributes;
 use crate::error::{Error, check_range};
-use crate::ring::{CompletionRing, inline_segments};
+use crate::ring::inline_segments;
 
 /// The longest buffer, and so the longest window.
 pub(super) const MAX_BUFFER_LEN: u64 = 1 << 31;
 /// Queue counters are 16 bits wide, and must be able to tell full from empty.
 const MAX_RING_ENTRIES: u32 = 1 << 15;
+/// One page of them.
+const MIN_CQ_ENTRIES: u32 = 64;
 /// The most retries that the device can count.
 const MAX_RETRIES: u8 = 7;
 
@@ -139,7 +141,7 @@ impl PollerConfig {
             2..=device.max_cq_entries.into(),
         )?;
         check_range("buffer_len", self.buffer_len.into(), 1..=device.max_message_len.into())?;
-        Ok(self.completion_capacity.next_power_of_two().max(CompletionRing::MIN_ENTRIES))
+        Ok(self.completion_capacity.next_power_of_two().max(MIN_CQ_ENTRIES))
     }
 }
 

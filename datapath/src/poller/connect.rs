@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::config::{QpConfig, Receives, Service};
+use super::config::{QpConfig, Service};
 use super::queue_pair::{QpMemory, QueuePair};
 use super::send_queue::SendQueue;
 use super::task::Context;
@@ -13,7 +13,7 @@ use super::{Pending, Poller, Qp, QpState};
 use crate::address::{Destination, Endpoint};
 use crate::completion::Status;
 use crate::driver::{self, Deadline, InitParameters, PathParameters, SendParameters, Subject};
-use crate::error::Error;
+use crate::error::{Error, check_range};
 
 /// How long a device gets to flush a stopped QP. What it has not flushed by then is ended for it.
 const FLUSH_TIME: Duration = Duration::from_secs(2);
@@ -39,6 +39,8 @@ impl Poller {
             let hca = &poller.device.0.hca;
             let memory =
                 QpMemory::new(sizes, SendQueue::ledger_len(&config), |len| hca.allocate(len))?;
+            let most = poller.device.attributes().max_queue_pairs.min(u16::MAX.into());
+            check_range("the number of QPs", poller.qps.len() as u64 + 1, 1..=most.into())?;
             poller.commit(&config)?;
             let qp = Qp(poller.qps.reserve());
             let service = if config.service == Service::Reliable {
@@ -192,10 +194,12 @@ impl Poller {
 
     fn adopt(&mut self, qp: QueuePair) {
         self.device.0.hca.watch(Subject::Qp(qp.number), self.device_events.clone());
+        if qp.asks_for_buffers {
+            self.cq.expect_pooled_receives();
+        }
         self.qp_numbers.insert(qp.number, qp.handle);
         self.qps.insert(qp);
-        // So that no completion allocates.
-        self.hungry.reserve(self.qps.positions());
+        self.hungry.reserve(self.qps.len());
     }
 
     /// Closes a QP to new work, and hands the device what a forgotten burst held back.
@@ -206,7 +210,7 @@ impl Poller {
         }
         pair.setup.is_busy = true;
         pair.close(QpState::Resetting);
-        pair.sq.flush(&mut self.doorbell);
+        pair.sq.close_burst(&mut self.doorbell);
         pair.rq.ring.publish();
         Ok(())
     }
@@ -226,16 +230,14 @@ async fn start(context: &Context, qp: Qp) -> Result<(), Error> {
     let (number, parameters, init) = context.with(describe).await?;
     context.commands().reset_to_init(number, &parameters, init).await?;
     let open = move |poller: &mut Poller| {
-        let pair = poller.queue_pair_mut(qp)?;
+        let pair = poller.qps.get_mut(qp.0).ok_or(Error::WrongHandle("QP"))?;
         pair.rq.open();
-        let (service, receives) = (pair.setup.config.service, pair.setup.config.receives);
+        let service = pair.setup.config.service;
         (pair.state, pair.setup.is_busy) = match service {
             Service::Reliable => (QpState::Unconnected, false),
             Service::Datagram => (QpState::Connecting, true),
         };
-        if receives == Receives::Pooled && std::mem::take(&mut pair.asks_for_buffers) {
-            poller.hungry.push_back(qp.0.position);
-        }
+        poller.hungry.note(pair, qp.0.position);
         poller.refill();
         Ok::<_, Error>(service)
     };
@@ -298,7 +300,7 @@ async fn stop(context: &Context, qp: Qp) -> Result<(), Error> {
     let mut deadline = Deadline::after(FLUSH_TIME);
     let is_flushed = move |poller: &mut Poller| {
         poller.empty_cq();
-        let is_owed = |pair: &QueuePair| pair.rq.ledger.len() != 0 || pair.sq.awaits_report();
+        let is_owed = |pair: &QueuePair| pair.rq.ring.ledger.len() != 0 || pair.sq.awaits_report();
         !poller.queue_pair(qp).is_ok_and(is_owed) || deadline.has_passed()
     };
     context.until(is_flushed).await;
@@ -309,9 +311,11 @@ async fn stop(context: &Context, qp: Qp) -> Result<(), Error> {
         poller.sweep(qp, Status::Flushed);
         let pair = poller.queue_pair_mut(qp)?;
         pair.sq.ring.restart();
+        let received = pair.rq.ring.ledger.retired();
         pair.rq.ring.restart();
-        pair.sq.next_psn += PSN_GAP;
-        pair.setup.first_psn = wire::Psn::new(pair.sq.next_psn as u32).get();
+        pair.sq.psn_offset += PSN_GAP;
+        pair.setup.first_psn = wire::Psn::new(pair.sq.next_psn() as u32).get();
+        poller.totals.receives += received;
         Ok(())
     };
     context.with(restart).await
@@ -324,12 +328,13 @@ async fn destroy(context: &Context, qp: Qp) -> Result<(), Error> {
     context.hca().unwatch(Subject::Qp(number));
     context.commands().destroy_qp(number).await?;
     let forget = move |poller: &mut Poller| {
+        poller.stop_feeding(qp.0.position);
         let Some(pair) = poller.qps.release(qp.0) else { return };
         if poller.qp_numbers.get(&number) == Some(&qp) {
             poller.qp_numbers.remove(&number);
         }
         poller.totals.sends += pair.sq.ledger.retired();
-        poller.totals.receives += pair.rq.ledger.retired();
+        poller.totals.receives += pair.rq.ring.ledger.retired();
         poller.uncommit(&pair.setup.config);
     };
     context.with(forget).await;

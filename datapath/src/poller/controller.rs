@@ -103,7 +103,7 @@ impl Poller {
         let start = Statistics { buffers_in_use: self.pool.lent(), ..self.totals };
         self.qps.iter().fold(start, |sum, qp| Statistics {
             sends: sum.sends + qp.sq.ledger.retired(),
-            receives: sum.receives + qp.rq.ledger.retired(),
+            receives: sum.receives + qp.rq.ring.ledger.retired(),
             queue_pairs: sum.queue_pairs + 1,
             ..sum
         })

@@ -58,14 +58,14 @@ impl Poller {
             u64::from(vendor_syndrome) << 8 | u64::from(syndrome),
         );
         let (position, opcode, counter) =
-            (cqe.get(cqe64::USER_INDEX), cqe.opcode(), cqe.get(cqe64::WQE_COUNTER));
-        self.cq.advance();
+            (cqe.get(cqe64::USER_INDEX), cqe.opcode(), cqe.wqe_counter());
+        self.cq.ring.pass(cqe);
         let Some(qp) = self.qps.at(position) else { return };
         let handle = qp.handle;
         match opcode {
             cqe_opcode::REQ_ERR => {
                 let Some(failed) =
-                    qp.sq.ledger.iter().position(|entry| u32::from(entry.wqe_counter) == counter)
+                    qp.sq.ledger.iter().position(|entry| entry.wqe_counter == counter)
                 else {
                     return;
                 };
@@ -84,14 +84,13 @@ impl Poller {
                         false => qp.send_ended(entry, Status::Unconfirmed, 0),
                     };
                     self.totals.failures += u64::from(completion.status != Status::Success);
-                    self.backlog.push_back(completion);
+                    self.cq.defer(completion);
                 }
             }
             cqe_opcode::RESP_ERR => {
+                let Some(entry) = qp.rq.ring.ledger.pop() else { return };
                 self.totals.failures += 1;
-                self.backlog.extend(
-                    qp.rq.ledger.pop().map(|entry| qp.receive_failed(entry, status, detail)),
-                );
+                self.cq.defer(qp.receive_failed(entry, status, detail));
             }
             _ => return,
         }
@@ -111,26 +110,13 @@ impl Poller {
         }
     }
 
-    /// Moves what the CQ holds to the backlog, so that the ledgers show what the device still has.
-    pub(super) fn empty_cq(&mut self) {
-        let mut entries_left = self.cq.entries();
-        while let Some(cqe) = self.cq.peek().filter(|_| entries_left != 0) {
-            if cqe.is_success() {
-                let (completion, _) = self.retire(cqe);
-                self.backlog.extend(completion);
-            } else {
-                self.take_failure(cqe);
-            }
-            entries_left -= u32::from(self.cq.peek() != Some(cqe));
-        }
-    }
-
     /// Ends all that is left in a QP's ledgers. The device must have let go of it.
     pub(super) fn sweep(&mut self, handle: Qp, status: Status) {
         let Some(qp) = self.qps.get_mut(handle.0) else { return };
-        let before = self.backlog.len();
-        self.backlog.extend(std::iter::from_fn(|| qp.end_oldest(status)));
-        self.totals.failures += (self.backlog.len() - before) as u64;
+        while let Some(completion) = qp.end_oldest(status) {
+            self.totals.failures += 1;
+            self.cq.defer(completion);
+        }
     }
 
     /// Acts on what the device has said outside the CQ.
@@ -188,7 +174,7 @@ impl QueuePair {
     fn end_oldest(&mut self, status: Status) -> Option<Completion> {
         match self.sq.ledger.pop() {
             Some(entry) => Some(self.send_ended(entry, status, 0)),
-            None => self.rq.ledger.pop().map(|entry| self.receive_failed(entry, status, 0)),
+            None => self.rq.ring.ledger.pop().map(|entry| self.receive_failed(entry, status, 0)),
         }
     }
 }

@@ -3,6 +3,7 @@
 //! A poller owns a doorbell page, a CQ that its QPs share, a pool of buffers, and the QPs, domains
 //! and windows made on it. Nothing in it is shared, so nothing is locked.
 
+mod completions;
 mod config;
 mod connect;
 mod controller;
@@ -12,6 +13,7 @@ mod post;
 mod probe;
 mod queue_pair;
 mod receive_queue;
+mod refill;
 mod send_queue;
 mod setup;
 mod table;
@@ -26,8 +28,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_queue::SegQueue;
 use hugepages::PageSize;
-use mlx5::cqe::{cqe64, opcode as cqe_opcode};
 
+use self::completions::Completions;
 pub use self::config::{PollerConfig, QpConfig, Receives, Service, Signalling};
 use self::controller::Mailbox;
 pub use self::controller::{Controller, Statistics};
@@ -37,18 +39,19 @@ pub use self::failure::Event;
 pub use self::post::{Burst, ReceiveBurst};
 use self::queue_pair::QueuePair;
 pub use self::queue_pair::{Qp, QpState};
+use self::refill::Hungry;
 use self::setup::Resources;
-use self::table::{Handle, Handled, Table};
+pub(crate) use self::table::Handle;
+use self::table::{Handled, Table};
 pub use self::task::Pending;
 use self::task::Task;
 pub use self::window::Window;
 use self::window::Windows;
 use crate::buffer::{Buffer, Pool};
-use crate::completion::Completion;
 use crate::device::Device;
 use crate::driver::AsyncEvent;
 use crate::error::{Error, check_range};
-use crate::ring::{CompletionRing, Cqe, Doorbell, DoorbellMode};
+use crate::ring::{Doorbell, DoorbellMode};
 
 /// The turns between two looks at the clock, and between two rounds of tasks while there are any.
 const QUIET_TURNS: u32 = 512;
@@ -64,16 +67,13 @@ const SERVICE_EVERY: Duration = Duration::from_millis(1);
 /// A software HCA runs only inside its pollers' calls, so both ends of a connection must be polled.
 /// Dropping a poller stops its QPs at once, whatever they have pending.
 pub struct Poller {
-    cq: CompletionRing,
+    cq: Completions,
     qps: Table<QueuePair>,
     /// For events, which give no user index.
     qp_numbers: HashMap<u32, Qp>,
-    /// Completions that were taken from the CQ, or made up, outside `poll`. They come first.
-    backlog: VecDeque<Completion>,
     doorbell: Doorbell,
     pool: Rc<Pool>,
-    /// The positions of QPs that have room for pooled receives.
-    hungry: VecDeque<u32>,
+    hungry: Hungry,
     share: Option<Box<dyn pci::Share>>,
     turns_to_housekeeping: u32,
     next_service: Instant,
@@ -100,29 +100,6 @@ impl Handled for QueuePair {
 }
 
 impl Poller {
-    /// The next completion, if there is one. Call it in a loop: it also does the poller's other work.
-    #[inline(always)]
-    pub fn poll(&mut self) -> Option<Completion> {
-        loop {
-            if !self.backlog.is_empty() {
-                return self.backlog.pop_front();
-            }
-            match self.cq.peek_success() {
-                Some(cqe) => {
-                    let (completion, ends_stretch) = self.retire(cqe);
-                    if ends_stretch {
-                        self.catch_up();
-                    }
-                    if completion.is_some() {
-                        return completion;
-                    }
-                }
-                None if self.turn() => {}
-                None => return None,
-            }
-        }
-    }
-
     /// Does the poller's other work without taking a completion: refills receive queues, lets a
     /// software HCA run, and advances what was begun. [`poll`](Self::poll) does it whenever it has
     /// nothing to return.
@@ -176,70 +153,11 @@ impl Poller {
         self.resources.page_size
     }
 
-    /// Takes one request off the queue that a successful CQE names. A send CQE also stands for the
-    /// unsignalled requests before its own, and is consumed only with the last of them.
-    ///
-    /// Also says whether a stretch of the CQ has ended.
-    #[inline(always)]
-    fn retire(&mut self, cqe: Cqe) -> (Option<Completion>, bool) {
-        let position = cqe.get(cqe64::USER_INDEX);
-        let (completion, is_spent) = match self.qps.at(position) {
-            Some(qp) if cqe.opcode() == cqe_opcode::REQ => match qp.sq.ledger.pop() {
-                Some(entry) => {
-                    let is_own = u32::from(entry.wqe_counter) == cqe.get(cqe64::WQE_COUNTER);
-                    (Some(qp.send_succeeded(entry)), is_own)
-                }
-                None => (None, true),
-            },
-            Some(qp) => {
-                if qp.asks_for_buffers {
-                    qp.asks_for_buffers = false;
-                    self.hungry.push_back(position);
-                }
-                (qp.rq.ledger.pop().map(|entry| qp.receive_succeeded(entry, cqe)), true)
-            }
-            None => (None, true),
-        };
-        (completion, is_spent && self.cq.advance())
-    }
-
-    /// What `poll` does when no success is waiting. True if it now has something to look at.
-    #[inline(never)]
-    fn turn(&mut self) -> bool {
-        match self.cq.peek() {
-            Some(cqe) if !cqe.is_success() => self.take_failure(cqe),
-            Some(_) => {}
-            None => self.advance(),
-        }
-        !self.backlog.is_empty() || self.cq.peek().is_some()
-    }
-
-    /// Does the poller's other work for a card whose CQ never runs dry.
-    #[inline(never)]
-    fn catch_up(&mut self) {
-        self.refill();
-        self.count_turns(BUSY_TURNS);
-    }
-
     #[inline(always)]
     fn count_turns(&mut self, turns: u32) {
         self.turns_to_housekeeping = self.turns_to_housekeeping.saturating_sub(turns);
         if self.turns_to_housekeeping == 0 {
             self.keep_house();
-        }
-    }
-
-    #[inline(always)]
-    fn refill(&mut self) {
-        while let Some(&position) = self.hungry.front() {
-            if let Some(qp) = self.qps.at(position).filter(|qp| qp.rq.is_pooled()) {
-                if !qp.rq.refill(&self.pool) {
-                    // The next buffers to come back go to the others first.
-                    return self.hungry.rotate_left(1);
-                }
-                qp.asks_for_buffers = true;
-            }
-            self.hungry.pop_front();
         }
     }
 

@@ -30,9 +30,7 @@ impl Poller {
         let Some(qp) = self.qps.get_mut(qp.0) else {
             return Err(Refused { reason: PostError::WrongQp, returned: request });
         };
-        let written = qp.sq.push(request, true, &qp.state)?;
-        qp.sq.ring.ring(written, &mut self.doorbell);
-        Ok(())
+        qp.sq.push(request, Some(&mut self.doorbell), &qp.state)
     }
 
     /// Starts a burst of requests.
@@ -41,10 +39,9 @@ impl Poller {
     /// [`PostError::WrongQp`].
     #[inline(always)]
     pub fn burst(&mut self, qp: Qp) -> Result<Burst<'_>, PostError> {
-        Ok(Burst {
-            qp: self.qps.get_mut(qp.0).ok_or(PostError::WrongQp)?,
-            doorbell: &mut self.doorbell,
-        })
+        let qp = self.qps.get_mut(qp.0).ok_or(PostError::WrongQp)?;
+        qp.sq.open_burst();
+        Ok(Burst { qp, doorbell: &mut self.doorbell })
     }
 
     /// Offers the whole capacity of `buffer` for the peer's next message, on a QP with
@@ -82,7 +79,7 @@ impl Burst<'_> {
     /// The reason, with the request. Those added before it stay posted.
     #[inline(always)]
     pub fn post<'a>(&mut self, request: Request<'a>) -> Result<(), Refused<Request<'a>>> {
-        self.qp.sq.push(request, false, &self.qp.state).map(drop)
+        self.qp.sq.push(request, None, &self.qp.state)
     }
 
     /// How many more requests the queue has room for.
@@ -95,7 +92,7 @@ impl Burst<'_> {
 impl Drop for Burst<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.qp.sq.flush(self.doorbell);
+        self.qp.sq.close_burst(self.doorbell);
     }
 }
 

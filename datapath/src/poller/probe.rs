@@ -7,8 +7,6 @@
 
 use std::time::Duration;
 
-use mlx5::cqe::cqe64;
-
 use super::config::RingSizes;
 use super::queue_pair::QpMemory;
 use super::setup::Resources;
@@ -58,15 +56,15 @@ pub(super) async fn blueflame_works(
         while cq.peek().is_none() && !deadline.has_passed() {
             next_turn().await;
         }
-        Ok(cq.peek_success().is_some_and(|cqe| cqe.get(cqe64::WQE_COUNTER) != u32::from(last)))
+        Ok(cq.peek().is_some_and(|cqe| cqe.is_success() && cqe.wqe_counter() != last))
     };
     let works = probe.await;
     if let Err(error) = commands.destroy_qp(qp).await {
         std::mem::forget(memory);
         return Err(error);
     }
-    while cq.peek().is_some() {
-        cq.advance();
+    while let Some(cqe) = cq.peek() {
+        cq.pass(cqe);
     }
     works
 }

@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "the rings are laid out in memory shared with the device")]
 
 use std::fmt;
+use std::hint::cold_path;
 use std::rc::Rc;
 
 use mlx5::cqe::{cqe64, opcode as cqe_opcode};
@@ -13,14 +14,14 @@ use super::config::{QpConfig, Receives, RingSizes, Service};
 use super::receive_queue::{self, ReceiveQueue};
 use super::send_queue::{self, Results, SendQueue};
 use super::table::Handle;
-use crate::buffer::Pool;
-use crate::completion::{Completion, Opcode, Status};
+use crate::buffer::{Buffer, Pool};
+use crate::completion::{Completion, DATAGRAM, Opcode, Status};
 use crate::driver::{Attributes, Dma, QpParameters, random};
 use crate::ring::{Cqe, ReceiveRing, RingMemory, SendRing};
 
 /// A queue pair of one poller. It stays the same through failures and resets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Qp(pub(super) Handle);
+pub struct Qp(pub(crate) Handle);
 
 /// Where a QP stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -108,9 +109,10 @@ pub(super) struct QueuePair {
     pub state: QpState,
     /// Set while the poller fills its receive queue, and has not been told that it needs to.
     pub asks_for_buffers: bool,
+    pub next_hungry: u32,
     pub sq: SendQueue,
     pub rq: ReceiveQueue,
-    pub setup: Box<Setup>,
+    pub setup: Setup,
 }
 
 /// What only firmware commands need.
@@ -156,15 +158,24 @@ impl QueuePair {
         };
         let q_key = config.q_key.unwrap_or_else(|| random::generator().u32(1..1 << 31));
         let asks_for_buffers = config.receives == Receives::Pooled;
-        let setup = Box::new(Setup {
+        let setup = Setup {
             config,
             parameters,
             q_key,
-            first_psn: sq.next_psn as u32,
+            first_psn: sq.next_psn() as u32,
             is_busy: true,
             _memory: memory,
-        });
-        Self { handle, number, state: QpState::Resetting, asks_for_buffers, sq, rq, setup }
+        };
+        Self {
+            handle,
+            number,
+            state: QpState::Resetting,
+            asks_for_buffers,
+            next_hungry: 0,
+            sq,
+            rq,
+            setup,
+        }
     }
 
     /// Takes nothing more.
@@ -176,42 +187,35 @@ impl QueuePair {
 
     #[inline(always)]
     pub fn send_succeeded(&self, entry: send_queue::Entry) -> Completion {
-        let detail =
-            if entry.opcode.is_atomic() { self.sq.last_result() } else { entry.len.into() };
-        self.send_ended(entry, Status::Success, detail)
+        let detail = if entry.opcode.is_atomic() { self.sq.last_result() } else { 0 };
+        Completion { len: entry.len, ..self.send_ended(entry, Status::Success, detail) }
     }
 
     #[inline(always)]
     pub fn send_ended(&self, entry: send_queue::Entry, status: Status, detail: u64) -> Completion {
-        let send_queue::Entry { tag, buffer, opcode, .. } = entry;
-        Completion {
-            tag,
-            qp: self.handle,
-            detail,
-            qp_number: self.number,
-            opcode,
-            status,
-            is_datagram: false,
-            buffer,
-        }
+        Completion { status, detail, ..self.completion(entry.opcode, entry.tag, entry.buffer) }
     }
 
     #[inline(always)]
-    pub fn receive_succeeded(&self, mut entry: receive_queue::Entry, cqe: Cqe) -> Completion {
-        let mut len = cqe.get(cqe64::BYTE_CNT);
-        let is_datagram = self.rq.prefix_len != 0;
-        if is_datagram {
-            len = len.saturating_sub(self.rq.prefix_len);
-            entry.buffer.set_source(cqe.word(cqe64::SOURCE_QPN));
+    pub fn receive_succeeded(&self, entry: receive_queue::Entry, cqe: Cqe) -> Completion {
+        let receive_queue::Entry { tag, mut buffer } = entry;
+        let len = cqe.get(cqe64::BYTE_CNT);
+        if cqe.opcode() == self.rq.plain_opcode {
+            buffer.set_received(len);
+            return Completion { len, ..self.completion(Opcode::Receive, tag, Some(buffer)) };
         }
+        cold_path();
+        let len = len.saturating_sub(self.rq.prefix_len);
         let opcode = match cqe.opcode() {
             cqe_opcode::RESP_WR_IMM => Opcode::RemoteWrite,
             cqe_opcode::RESP_SEND_IMM => Opcode::ReceiveWithImmediate,
             _ => Opcode::Receive,
         };
-        entry.buffer.set_received(if opcode == Opcode::RemoteWrite { 0 } else { len });
-        let detail = u64::from(cqe.get(cqe64::IMMEDIATE)) << 32 | u64::from(len);
-        Completion { opcode, is_datagram, ..self.receive_ended(entry, Status::Success, detail) }
+        buffer.set_received(if opcode == Opcode::RemoteWrite { 0 } else { len });
+        buffer.set_source(cqe.word(cqe64::SOURCE_QPN));
+        let qp_number = self.number | if self.rq.prefix_len == 0 { 0 } else { DATAGRAM };
+        let detail = cqe.get(cqe64::IMMEDIATE).into();
+        Completion { len, detail, qp_number, ..self.completion(opcode, tag, Some(buffer)) }
     }
 
     pub fn receive_failed(
@@ -221,25 +225,26 @@ impl QueuePair {
         detail: u64,
     ) -> Completion {
         entry.buffer.set_received(0);
-        self.receive_ended(entry, status, detail)
+        Completion {
+            status,
+            detail,
+            ..self.completion(Opcode::Receive, entry.tag, Some(entry.buffer))
+        }
     }
 
     #[inline(always)]
-    fn receive_ended(
-        &self,
-        entry: receive_queue::Entry,
-        status: Status,
-        detail: u64,
-    ) -> Completion {
-        let (tag, buffer, opcode) = (entry.tag, Some(entry.buffer), Opcode::Receive);
+    fn completion(&self, opcode: Opcode, tag: u64, buffer: Option<Buffer>) -> Completion {
+        let Handle { position, serial } = self.handle.0;
+        let (qp_position, qp_serial, qp_number) = (position as u16, serial, self.number);
         Completion {
             tag,
-            qp: self.handle,
-            detail,
-            qp_number: self.number,
+            detail: 0,
+            len: 0,
+            qp_serial,
+            qp_number,
+            qp_position,
             opcode,
-            status,
-            is_datagram: false,
+            status: Status::Success,
             buffer,
         }
     }

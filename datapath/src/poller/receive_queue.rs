@@ -4,13 +4,14 @@
 
 use std::rc::Rc;
 
+use mlx5::cqe::opcode;
 use wire::network::PREFIX_LEN;
 
 use super::QpState;
 use super::config::{QpConfig, Receives, Service};
 use crate::buffer::{Buffer, Pool};
 use crate::error::{PostError, Refused};
-use crate::ring::{Data, Ledger, ReceiveRing};
+use crate::ring::{Data, ReceiveRing, Swapped};
 
 /// A receive that has not completed.
 pub(super) struct Entry {
@@ -19,15 +20,16 @@ pub(super) struct Entry {
 }
 
 pub(super) struct ReceiveQueue {
-    pub ring: ReceiveRing,
-    pub ledger: Ledger<Entry>,
+    pub ring: ReceiveRing<Entry>,
     /// The entries that the ledger may hold: zero while the queue is closed.
     limit: u32,
     /// The same for receives that need no further check, and otherwise zero.
-    plain_limit: u32,
+    plain_limit: u64,
     /// The bytes that the device writes before the payload.
     pub prefix_len: u32,
-    key: u32,
+    /// The opcode of a CQE that says nothing but a length, if this queue can have such.
+    pub plain_opcode: u8,
+    key: Swapped<u32>,
     pool: *const Pool,
     depth: u32,
     receives: Receives,
@@ -35,29 +37,31 @@ pub(super) struct ReceiveQueue {
 
 impl ReceiveQueue {
     /// The queue takes nothing until it is opened. The ring must hold `receive_depth` WQEs.
-    pub fn new(ring: ReceiveRing, key: u32, pool: *const Pool, config: &QpConfig) -> Self {
+    pub fn new(ring: ReceiveRing<Entry>, key: u32, pool: *const Pool, config: &QpConfig) -> Self {
+        let (prefix_len, plain_opcode) = match config.service {
+            Service::Reliable => (0, opcode::RESP_SEND),
+            Service::Datagram => (PREFIX_LEN as u32, opcode::INVALID),
+        };
         Self {
             ring,
-            ledger: Ledger::new(config.receive_depth.next_power_of_two()),
             limit: 0,
             plain_limit: 0,
-            prefix_len: if config.service == Service::Datagram { PREFIX_LEN as u32 } else { 0 },
-            key,
+            prefix_len,
+            plain_opcode,
+            key: key.into(),
             pool,
             depth: config.receive_depth,
             receives: config.receives,
         }
     }
 
-    #[inline(always)]
-    pub fn is_pooled(&self) -> bool {
-        self.receives == Receives::Pooled
-    }
-
     pub fn open(&mut self) {
         self.limit = self.depth;
-        self.plain_limit =
-            if self.receives == Receives::Manual && self.prefix_len == 0 { self.depth } else { 0 };
+        self.plain_limit = if self.receives == Receives::Manual && self.prefix_len == 0 {
+            self.depth.into()
+        } else {
+            0
+        };
     }
 
     pub fn close(&mut self) {
@@ -72,7 +76,7 @@ impl ReceiveQueue {
         tag: u64,
         state: &QpState,
     ) -> Result<(), Refused<Buffer>> {
-        if self.ledger.len() < self.plain_limit.into() && buffer.is_lone_of(self.pool) {
+        if self.ring.ledger.len() < self.plain_limit && buffer.is_lone_of(self.pool) {
             self.write(buffer, tag, 0);
             return Ok(());
         }
@@ -82,21 +86,21 @@ impl ReceiveQueue {
     /// Fills the queue from the pool. False if that ran out first.
     #[inline(always)]
     pub fn refill(&mut self, pool: &Rc<Pool>) -> bool {
-        let room = u64::from(self.limit).saturating_sub(self.ledger.len());
+        let room = u64::from(self.limit).saturating_sub(self.ring.ledger.len());
         let is_full = (0..room)
             .all(|_| pool.take().map(|buffer| self.write(buffer, 0, self.prefix_len)).is_some());
         self.ring.publish();
         is_full
     }
 
-    #[inline(never)]
+    #[cold]
     fn push_unusual(
         &mut self,
         buffer: Buffer,
         tag: u64,
         state: QpState,
     ) -> Result<(), Refused<Buffer>> {
-        let reason = if self.is_pooled() {
+        let reason = if self.receives == Receives::Pooled {
             PostError::Unsupported(
                 "the poller fills this QP's receive queue; create it with `Receives::Manual`",
             )
@@ -110,7 +114,7 @@ impl ReceiveQueue {
             )
         } else if self.limit == 0 {
             PostError::NotReady(state)
-        } else if self.ledger.len() >= self.limit.into() {
+        } else if self.ring.ledger.len() >= self.limit.into() {
             PostError::QueueFull
         } else {
             self.write(buffer, tag, self.prefix_len);
@@ -121,13 +125,13 @@ impl ReceiveQueue {
 
     #[inline(always)]
     fn write(&mut self, buffer: Buffer, tag: u64, prefix_len: u32) {
+        let iova = buffer.iova().get() - u64::from(prefix_len);
         let data = Data {
-            iova: buffer.iova() - u64::from(prefix_len),
-            len: buffer.capacity() as u32 + prefix_len,
+            len: (buffer.capacity() as u32 + prefix_len).into(),
             key: self.key,
+            iova: iova.into(),
         };
         // SAFETY: every caller has compared the ledger with a limit, and none exceeds its capacity.
-        unsafe { self.ledger.push(Entry { tag, buffer }) };
-        self.ring.push(data);
+        unsafe { self.ring.push(data, Entry { tag, buffer }) };
     }
 }

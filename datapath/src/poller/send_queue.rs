@@ -5,6 +5,7 @@
 
 #![expect(unsafe_code, reason = "requests are written to memory shared with the device")]
 
+use std::hint::cold_path;
 use std::ptr::NonNull;
 
 use mlx5::wqe::flag;
@@ -17,7 +18,7 @@ use crate::completion::Opcode;
 use crate::driver::{Attributes, random};
 use crate::error::{PostError, Refused};
 use crate::request::{Payload, Request};
-use crate::ring::{Control, Data, Doorbell, Ledger, SendRing, Written};
+use crate::ring::{Control, Data, Doorbell, Ledger, SendRing, Swapped};
 
 /// No long request starts with more PSNs than this outstanding. It adds at most 2²², so they stay
 /// within half their circle, and a 24-bit PSN from the peer has only one meaning.
@@ -53,8 +54,9 @@ enum Kind {
 struct Checked {
     len: u32,
     packets: u32,
-    /// Whether a buffer is anything but one run of bytes.
+    /// Whether a buffer may be anything but one run of bytes.
     is_scattered: bool,
+    is_due_a_report: bool,
 }
 
 /// Where the device puts what atomics find: a word for each position in the ledger.
@@ -67,14 +69,21 @@ pub(super) struct Results {
 pub(super) struct SendQueue {
     pub ring: SendRing,
     pub ledger: Ledger<Entry>,
-    /// For each kind, the entries that the ledger may hold: zero where the answer is no, so that
-    /// one comparison stands for the QP's state, its service and its room.
+    /// For each kind, the number of the first request that needs a closer look: one comparison
+    /// stands for the QP's state, its service, its room and its signalling. It may lag behind.
+    horizons: [u64; 4],
+    /// For each kind, the entries that the ledger may hold: zero where the answer is no.
     limits: [u32; 4],
-    pub next_psn: u64,
+    /// The number of the open burst's first request, or the highest number if none is open.
+    burst_start: u64,
+    /// A request's first PSN is its number plus this.
+    pub psn_offset: u64,
+    /// A request is signalled if its number has all these bits.
     signal_mask: u64,
-    /// The flags of the last request before a doorbell.
+    /// The flags of every request, and of the last before a doorbell.
+    usual_flags: u8,
     closing_flags: u8,
-    key: u32,
+    key: Swapped<u32>,
     pool: *const Pool,
     mtu: u32,
     /// The longest inline payload that is also one packet.
@@ -114,18 +123,25 @@ impl SendQueue {
         config: &QpConfig,
         device: &Attributes,
     ) -> Self {
-        let (signal_mask, closing_flags) = match config.signalling {
-            Signalling::LastOfBurst => (u64::MAX, flag::CQ_UPDATE),
-            Signalling::Every(interval) => (u64::from(interval) - 1, 0),
+        let (signal_mask, usual_flags, closing_flags) = match config.signalling {
+            Signalling::LastOfBurst => (u64::MAX, 0, flag::CQ_UPDATE),
+            Signalling::Every(1) => (u64::MAX, flag::CQ_UPDATE, flag::CQ_UPDATE),
+            Signalling::Every(interval) => (u64::from(interval) - 1, 0, 0),
         };
         Self {
             ring,
             ledger: Ledger::new(Self::ledger_len(config)),
+            horizons: [0; 4],
+            burst_start: u64::MAX,
             limits: [0; 4],
-            next_psn: config.first_psn.unwrap_or_else(|| random::generator().u32(..1 << 24)).into(),
+            psn_offset: config
+                .first_psn
+                .unwrap_or_else(|| random::generator().u32(..1 << 24))
+                .into(),
             signal_mask,
+            usual_flags,
             closing_flags,
-            key,
+            key: key.into(),
             pool,
             mtu: 0,
             short_inline: 0,
@@ -153,7 +169,7 @@ impl SendQueue {
     }
 
     pub fn close(&mut self) {
-        self.limits = [0; 4];
+        (self.horizons, self.limits) = ([0; 4], [0; 4]);
     }
 
     /// The requests that can be posted now.
@@ -163,44 +179,63 @@ impl SendQueue {
         u64::from(limit).saturating_sub(self.ledger.len()) as usize
     }
 
-    /// Writes a request to the ring, without telling the device. `closes` says that a doorbell follows.
+    #[inline(always)]
+    pub fn next_psn(&self) -> u64 {
+        self.ledger.posted().wrapping_add(self.psn_offset)
+    }
+
+    /// Writes a request to the ring, and rings the doorbell if given one.
     #[inline(always)]
     pub fn push<'a>(
         &mut self,
         request: Request<'a>,
-        closes: bool,
+        doorbell: Option<&mut Doorbell>,
         state: &QpState,
-    ) -> Result<Written, Refused<Request<'a>>> {
-        let has_room = self.ledger.len() < self.limits[request.kind() as usize].into();
-        let one_packet = |len| Checked { len, packets: 1, is_scattered: false };
-        match &request.payload {
-            Payload::Inline(bytes) if has_room && bytes.len() <= self.short_inline as usize => {
-                let checked = one_packet(bytes.len() as u32);
-                Ok(self.write(request, checked, closes))
+    ) -> Result<(), Refused<Request<'a>>> {
+        let (len, is_one_packet) = match &request.payload {
+            Payload::Inline(bytes) => {
+                (bytes.len() as u32, bytes.len() <= self.short_inline as usize)
             }
-            Payload::Buffer(buffer)
-                if has_room
-                    && buffer.is_lone_of(self.pool)
-                    && buffer.filled().wrapping_sub(1) < self.mtu =>
-            {
-                let checked = one_packet(buffer.filled());
-                Ok(self.write(request, checked, closes))
-            }
-            _ => {
-                // Built afresh, so that the common case need not keep the request in memory.
-                self.push_unusual(Request { ..request }, closes, *state)
-            }
+            Payload::Buffer(buffer) => (
+                buffer.filled(),
+                buffer.is_lone_of(self.pool) && buffer.filled().wrapping_sub(1) < self.mtu,
+            ),
+        };
+        if is_one_packet && self.is_before_horizon(request.kind()) {
+            let checked = Checked { len, packets: 1, is_scattered: false, is_due_a_report: false };
+            self.write(request, checked, doorbell);
+            return Ok(());
+        }
+        // Built afresh, so that the common case need not keep the request in memory.
+        self.push_unusual(Request { ..request }, doorbell, *state)
+    }
+
+    #[inline(always)]
+    fn is_before_horizon(&mut self, kind: Kind) -> bool {
+        let (number, horizon) = (self.ledger.posted(), &mut self.horizons[kind as usize]);
+        number < *horizon || {
+            cold_path();
+            *horizon = (self.ledger.retired() + u64::from(self.limits[kind as usize]))
+                .min(number | self.signal_mask);
+            number < *horizon
         }
     }
 
-    /// Tells the device of any requests that it does not know of.
+    /// Starts a burst, unless one was forgotten and is still open.
     #[inline(always)]
-    pub fn flush(&mut self, doorbell: &mut Doorbell) {
-        if self.ring.has_unrung()
+    pub fn open_burst(&mut self) {
+        self.burst_start = self.burst_start.min(self.ledger.posted());
+    }
+
+    /// Tells the device of the requests of the open burst, if there are any.
+    #[inline(always)]
+    pub fn close_burst(&mut self, doorbell: &mut Doorbell) {
+        let count =
+            self.ledger.posted().saturating_sub(std::mem::replace(&mut self.burst_start, u64::MAX));
+        if count != 0
             && let Some(newest) = self.ledger.get(self.ledger.len().wrapping_sub(1))
         {
-            self.ring.add_flags(newest.wqe_counter, self.closing_flags);
-            self.ring.ring(self.ring.newest(newest.wqe_counter), doorbell);
+            self.ring.ring_burst(newest.wqe_counter, self.closing_flags, count == 1, doorbell);
         }
     }
 
@@ -208,9 +243,7 @@ impl SendQueue {
     #[inline(always)]
     pub fn last_result(&self) -> u64 {
         // SAFETY: there is a word for each position.
-        unsafe {
-            self.results.words.add(self.ledger.position(self.ledger.retired() - 1)).read_volatile()
-        }
+        unsafe { self.results.words.add(self.ledger.position(self.ledger.retired() - 1)).read() }
     }
 
     /// Whether the device owes a CQE for any request, whatever becomes of it.
@@ -218,17 +251,18 @@ impl SendQueue {
         self.ledger.iter().any(|entry| self.ring.is_signalled(entry.wqe_counter))
     }
 
-    #[inline(never)]
+    #[cold]
     fn push_unusual<'a>(
         &mut self,
         request: Request<'a>,
-        closes: bool,
+        doorbell: Option<&mut Doorbell>,
         state: QpState,
-    ) -> Result<Written, Refused<Request<'a>>> {
+    ) -> Result<(), Refused<Request<'a>>> {
         match self.check(&request, state) {
-            Ok(checked) => Ok(self.write(request, checked, closes)),
-            Err(reason) => Err(Refused { reason, returned: request }),
+            Ok(checked) => self.write(request, checked, doorbell),
+            Err(reason) => return Err(Refused { reason, returned: request }),
         }
+        Ok(())
     }
 
     /// What can never be posted is refused before what merely cannot be yet.
@@ -263,11 +297,13 @@ impl SendQueue {
         let packets = Psn::count_for(len as u32, self.mtu.ilog2());
         let oldest_psn = self.ledger.get(0).map(|oldest| oldest.first_psn);
         let too_many_psns =
-            oldest_psn.is_some_and(|oldest| self.next_psn - oldest > MAX_OUTSTANDING_PSNS);
+            oldest_psn.is_some_and(|oldest| self.next_psn() - oldest > MAX_OUTSTANDING_PSNS);
         if self.ledger.len() >= limit.into() || too_many_psns {
             return Err(PostError::QueueFull);
         }
-        Ok(Checked { len: len as u32, packets, is_scattered: true })
+        let is_due_a_report =
+            self.ledger.posted() & self.signal_mask == self.signal_mask || packets >= LONG_PACKETS;
+        Ok(Checked { len: len as u32, packets, is_scattered: true, is_due_a_report })
     }
 
     fn unsupported(&self, kind: Kind) -> Option<&'static str> {
@@ -286,15 +322,17 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn write(&mut self, request: Request, checked: Checked, closes: bool) -> Written {
+    fn write(&mut self, request: Request, checked: Checked, doorbell: Option<&mut Doorbell>) {
         let Request { opcode, immediate, tag, remote, .. } = request;
-        let (number, first_psn, key) = (self.ledger.posted(), self.next_psn, self.key);
-        let is_due = (number + 1) & self.signal_mask == 0 || checked.packets >= LONG_PACKETS;
-        let flags = request.flags
-            | if is_due { flag::CQ_UPDATE } else { 0 }
-            | if closes { self.closing_flags } else { 0 };
-        self.next_psn = first_psn + u64::from(checked.packets);
+        let (number, first_psn, key) = (self.ledger.posted(), self.next_psn(), self.key);
+        let flags = match doorbell {
+            _ if checked.is_due_a_report => flag::CQ_UPDATE,
+            Some(_) => self.closing_flags,
+            None => self.usual_flags,
+        } | request.flags;
+        self.psn_offset += u64::from(checked.packets - 1);
 
+        let slot = self.ledger.next_slot();
         let mut wqe = self.ring.begin();
         if let Some(destination) = request.destination {
             wqe.address_vector(&destination.0);
@@ -303,11 +341,8 @@ impl SendQueue {
         }
         if opcode.is_atomic() {
             wqe.atomic(request.swap_or_add, request.compare);
-            wqe.data(Data {
-                iova: self.results.iova + 8 * self.ledger.position(number) as u64,
-                len: 8,
-                key,
-            });
+            let iova = self.results.iova + 8 * self.ledger.position(number) as u64;
+            wqe.data(Data { len: 8u32.into(), key, iova: iova.into() });
         }
         let buffer = match request.payload {
             Payload::Inline(bytes) => {
@@ -316,26 +351,31 @@ impl SendQueue {
                 None
             }
             Payload::Buffer(buffer) if checked.is_scattered => {
-                buffer.parts().for_each(|(iova, len)| wqe.data(Data { iova, len, key }));
+                buffer
+                    .parts()
+                    .for_each(|(iova, len)| wqe.data(Data { len: len.into(), key, iova }));
                 Some(buffer)
             }
             Payload::Buffer(buffer) => {
-                wqe.data(Data { iova: buffer.iova(), len: checked.len, key });
+                wqe.data(Data { len: checked.len.into(), key, iova: buffer.iova() });
                 Some(buffer)
             }
         };
         let written = wqe.finish(Control { opcode: opcode as u8, flags, immediate });
+        let len = if opcode.is_atomic() { size_of::<u64>() as u32 } else { checked.len };
         let entry = Entry {
             tag,
             buffer,
             first_psn,
-            len: checked.len,
+            len,
             wqe_counter: written.index,
             opcode,
             executed: false,
         };
         // SAFETY: both callers have compared the ledger with a limit, and none exceeds its capacity.
-        unsafe { self.ledger.push(entry) };
-        written
+        unsafe { self.ledger.fill(slot, entry) };
+        if let Some(doorbell) = doorbell {
+            self.ring.ring(written, doorbell);
+        }
     }
 }

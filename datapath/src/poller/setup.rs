@@ -17,6 +17,7 @@ use hugepages::PageSize;
 use mlx5::cqe::cqe64;
 use pci::Caching;
 
+use super::completions::Completions;
 use super::config::{PollerConfig, QpConfig, Receives};
 use super::domain::DomainObjects;
 use super::{Poller, probe};
@@ -144,13 +145,12 @@ impl Poller {
         let device_events = Arc::default();
         hca.watch(Subject::Cq(resources.cq), Arc::clone(&device_events));
         let mut poller = Self {
-            cq,
+            cq: Completions::new(cq),
             qps: Default::default(),
             qp_numbers: HashMap::new(),
-            backlog: VecDeque::new(),
             doorbell,
             pool: Rc::default(),
-            hungry: VecDeque::new(),
+            hungry: Default::default(),
             share: share.into_inner(),
             turns_to_housekeeping: 1,
             next_service: Instant::now(),

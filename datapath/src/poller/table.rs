@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 /// A position in a table, and a serial number that is unique in the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct Handle {
+pub(crate) struct Handle {
     pub position: u32,
-    serial: u32,
+    pub serial: u32,
 }
 
 /// Something that knows its own handle.
@@ -15,7 +15,7 @@ pub(super) trait Handled {
 }
 
 pub(super) struct Table<T> {
-    slots: Vec<Option<T>>,
+    slots: Vec<Option<Box<T>>>,
     vacant: Vec<u32>,
 }
 
@@ -39,11 +39,11 @@ impl<T: Handled> Table<T> {
     /// Puts an object at the position reserved for it.
     pub fn insert(&mut self, object: T) {
         let position = object.handle().position as usize;
-        self.slots[position] = Some(object);
+        self.slots[position] = Some(Box::new(object));
     }
 
     /// Frees a position, whether it was filled or only reserved.
-    pub fn release(&mut self, handle: Handle) -> Option<T> {
+    pub fn release(&mut self, handle: Handle) -> Option<Box<T>> {
         self.vacant.push(handle.position);
         self.slots[handle.position as usize].take()
     }
@@ -52,7 +52,7 @@ impl<T: Handled> Table<T> {
     pub fn get(&self, handle: Handle) -> Option<&T> {
         self.slots
             .get(handle.position as usize)?
-            .as_ref()
+            .as_deref()
             .filter(|object| object.handle().serial == handle.serial)
     }
 
@@ -63,15 +63,16 @@ impl<T: Handled> Table<T> {
 
     #[inline(always)]
     pub fn at(&mut self, position: u32) -> Option<&mut T> {
-        self.slots.get_mut(position as usize)?.as_mut()
+        self.slots.get_mut(position as usize)?.as_deref_mut()
     }
 
-    pub fn positions(&self) -> usize {
-        self.slots.len()
+    /// The positions that are filled or reserved.
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.vacant.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.slots.iter().flatten()
+        self.slots.iter().flatten().map(Box::as_ref)
     }
 
     pub fn handles(&self) -> Vec<Handle> {

@@ -168,7 +168,7 @@ impl Poller {
         };
         self.count_user(Some(domain), 1);
         self.spawn(async move |context| {
-            let (address, len) = (buffer.iova(), buffer.filled().into());
+            let (address, len) = (buffer.iova().get(), buffer.filled().into());
             let key = context.commands().create_window_key(number, address, len, access).await;
             let enter = move |poller: &mut Poller| match key {
                 Ok(key) => {

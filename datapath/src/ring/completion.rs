@@ -7,55 +7,64 @@ use mlx5::cqe::{cqe64, error, opcode, record};
 
 use super::{RingMemory, barrier};
 
-/// The entries between two looks at the ring's end, and the fewest that a ring may have.
-const STRETCH: u32 = 64;
 /// The bits of an entry's last byte that are clear in the opcodes of successes.
 const NOT_SUCCESS: u8 = cqe64::OPCODE.place(!(opcode::RESP_SEND_IMM as u32)) as u8;
 const OWNER: u8 = cqe64::OWNER.place(1) as u8;
 
 type Entry = [u8; cqe64::LEN];
 
+/// The fast path reads a *stretch* of entries that its owner has allowed. One comparison with the
+/// stretch's end thus stands for the ring's end, and for any other reason to take the slow path.
 pub(crate) struct CompletionRing {
     next: NonNull<Entry>,
+    /// From `next` to the ring's end.
+    stretch_end: NonNull<Entry>,
     /// The owner bit of entries written on this lap.
     parity: u8,
-    /// The consumer index: 24 bits.
-    consumed: u32,
+    /// The address at which entry 0 would lie if the ring ran on. The consumer index follows from it.
+    origin: usize,
     record: NonNull<u32>,
     ring: NonNull<Entry>,
     entries: u32,
 }
 
-/// An entry that the device has handed over. It must not be used after [`CompletionRing::advance`].
+/// The next entry, which the device has handed over. It must not be used after it has been passed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Cqe {
     entry: NonNull<Entry>,
     last_byte: u8,
 }
 
-impl CompletionRing {
-    pub const MIN_ENTRIES: u32 = STRETCH;
+/// What the entries of one queue have in common, as long as nothing rare happens.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Kind {
+    last_byte: u8,
+    user_index: u32,
+}
 
+impl CompletionRing {
     /// Marks every entry as not yet written.
     ///
     /// # Safety
-    /// The memory must hold `entries` entries, at least [`Self::MIN_ENTRIES`], and outlive the ring.
+    /// The memory must hold `entries` entries, and outlive the ring.
     pub unsafe fn new(memory: RingMemory) -> Self {
-        let ring = memory.ring.cast::<Entry>();
+        let RingMemory { ring, entries, record } = memory;
+        let ring = ring.cast::<Entry>();
         let mut empty = [0; cqe64::LEN];
         cqe64::OPCODE.set(&mut empty, opcode::INVALID);
         cqe64::OWNER.set(&mut empty, true);
-        for index in 0..memory.entries as usize {
+        for index in 0..entries as usize {
             // SAFETY: the entry lies in the ring, which the device does not have yet.
             unsafe { ring.add(index).write(empty) };
         }
         Self {
             next: ring,
+            stretch_end: ring,
             parity: 0,
-            consumed: 0,
-            record: memory.record,
+            origin: ring.addr().get(),
+            record,
             ring,
-            entries: memory.entries,
+            entries,
         }
     }
 
@@ -63,47 +72,106 @@ impl CompletionRing {
         self.entries
     }
 
-    /// The next entry, if it is there and is a success. One test covers both.
+    /// Begins a stretch of up to `len` entries, after wrapping round if need be.
+    pub fn allow(&mut self, len: u32) {
+        let consumed = record::CONSUMER_INDEX.place(self.consumed());
+        let index = consumed & (self.entries - 1);
+        self.parity = u8::from(consumed & self.entries != 0);
+        // SAFETY: both lie in the ring, or at its end.
+        unsafe {
+            self.next = self.ring.add(index as usize);
+            self.stretch_end = self.next.add(len.min(self.entries - index) as usize);
+        }
+        self.origin = self.next.addr().get().wrapping_sub(consumed as usize * cqe64::LEN);
+    }
+
+    #[inline(always)]
+    pub fn is_stretch_over(&self) -> bool {
+        self.next == self.stretch_end
+    }
+
+    #[inline(always)]
+    pub fn stretch_left(&self) -> usize {
+        // SAFETY: both point into the ring, in this order.
+        unsafe { self.stretch_end.offset_from_unsigned(self.next) }
+    }
+
+    /// The next entry of the stretch, if it is there and is a success. One test covers both.
     #[inline(always)]
     pub fn peek_success(&self) -> Option<Cqe> {
-        self.peek_unless(NOT_SUCCESS | OWNER)
+        if self.is_stretch_over() {
+            return None;
+        }
+        // SAFETY: the stretch lies in the ring.
+        unsafe { self.peek_if(|last_byte| (last_byte ^ self.parity) & (NOT_SUCCESS | OWNER) == 0) }
     }
 
-    /// The next entry, if it is there.
+    /// The next entry, if it is of this kind.
+    ///
+    /// # Safety
+    /// The stretch must not be over.
     #[inline(always)]
-    pub fn peek(&self) -> Option<Cqe> {
-        self.peek_unless(OWNER).filter(|cqe| cqe.opcode() != opcode::INVALID)
+    pub unsafe fn peek_like(&self, kind: Kind) -> Option<Cqe> {
+        // SAFETY: the caller vouches for it.
+        let cqe = unsafe { self.peek_if(|last_byte| last_byte == kind.last_byte) }?;
+        Some(Cqe { last_byte: kind.last_byte, ..cqe }).filter(|cqe| cqe.kind() == kind)
     }
 
+    /// The next entry, if it is there, whether or not it lies in the stretch.
     #[inline(always)]
-    fn peek_unless(&self, wrong: u8) -> Option<Cqe> {
+    pub fn peek(&mut self) -> Option<Cqe> {
+        if self.is_stretch_over() {
+            self.allow(0);
+        }
+        // SAFETY: it lies in the stretch, or has just been wrapped round.
+        unsafe { self.peek_if(|last_byte| last_byte & OWNER == self.parity) }
+            .filter(|cqe| cqe.opcode() != opcode::INVALID)
+    }
+
+    /// # Safety
+    /// `next` must not be the ring's end.
+    #[inline(always)]
+    unsafe fn peek_if(&self, is_wanted: impl FnOnce(u8) -> bool) -> Option<Cqe> {
         let entry = self.next;
-        // SAFETY: `next` always lies in the ring.
+        // SAFETY: the caller vouches for it.
         let last_byte = unsafe { entry.cast::<u8>().add(cqe64::LEN - 1).read_volatile() };
-        ((last_byte ^ self.parity) & wrong == 0).then(|| {
+        is_wanted(last_byte).then(|| {
             barrier::after_device();
             Cqe { entry, last_byte }
         })
     }
 
-    /// Gives the entry's slot back to the device. True once in every stretch of entries.
+    /// Moves past `cqe`.
+    ///
+    /// # Safety
+    /// It must lie in the stretch.
     #[inline(always)]
-    pub fn advance(&mut self) -> bool {
-        let consumed = record::CONSUMER_INDEX.place(self.consumed + 1);
-        let (record, ends_stretch) = (self.record, consumed.is_multiple_of(STRETCH));
-        self.consumed = consumed;
-        // SAFETY: a stretch never crosses the ring's end, and each starts from the index again.
-        unsafe {
-            if ends_stretch {
-                self.parity = u8::from(consumed & self.entries != 0);
-                self.next = self.ring.add((consumed & (self.entries - 1)) as usize);
-            } else {
-                self.next = self.next.add(1);
-            }
-            barrier::after_device();
-            record.write_volatile(consumed.to_be());
-        }
-        ends_stretch
+    pub unsafe fn step(&mut self, cqe: Cqe) {
+        // SAFETY: at worst this is the stretch's end.
+        self.next = unsafe { cqe.entry.add(1) };
+    }
+
+    /// Moves past the entry that [`Self::peek`] gave, gives its slot back, and ends the stretch.
+    pub fn pass(&mut self, cqe: Cqe) {
+        self.allow(1);
+        assert!(cqe.entry == self.next);
+        // SAFETY: it is the stretch's one entry.
+        unsafe { self.step(cqe) };
+        self.publish();
+    }
+
+    /// Gives the slots of the entries passed back to the device.
+    #[inline(always)]
+    pub fn publish(&mut self) {
+        let (record, consumed) = (self.record, record::CONSUMER_INDEX.place(self.consumed()));
+        barrier::after_device();
+        // SAFETY: the record is valid by `new`'s contract.
+        unsafe { record.write_volatile(consumed.to_be()) };
+    }
+
+    #[inline(always)]
+    fn consumed(&self) -> u32 {
+        (self.next.addr().get().wrapping_sub(self.origin) / cqe64::LEN) as u32
     }
 }
 
@@ -112,6 +180,11 @@ impl Cqe {
     #[inline(always)]
     pub fn opcode(self) -> u8 {
         cqe64::OPCODE.extract(self.last_byte.into()) as u8
+    }
+
+    #[inline(always)]
+    pub fn kind(self) -> Kind {
+        Kind { last_byte: self.last_byte, user_index: self.word(cqe64::USER_INDEX).to_be() }
     }
 
     #[inline(always)]
@@ -130,6 +203,13 @@ impl Cqe {
         assert!(field.offset < cqe64::LEN);
         // SAFETY: the word lies in the entry, which the device leaves alone until it is handed back.
         u32::from_be(unsafe { self.entry.byte_add(field.offset).cast::<u32>().read() })
+    }
+
+    /// A send WQE's first block, or a receive WQE's number.
+    #[inline(always)]
+    pub fn wqe_counter(self) -> u16 {
+        // SAFETY: as for `word`; the counter is the first half of its word.
+        u16::from_be(unsafe { self.entry.byte_add(cqe64::WQE_COUNTER.offset).cast::<u16>().read() })
     }
 
     /// The syndrome, and the vendor's own.

@@ -8,6 +8,9 @@ use pci::DoorbellWindow;
 
 use super::barrier;
 
+/// One block of a WQE, as it lies in memory.
+pub(super) type Block = [u64; BLOCK / 8];
+
 /// How a poller tells the device of new requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DoorbellMode {
@@ -27,7 +30,8 @@ impl fmt::Display for DoorbellMode {
 }
 
 pub(crate) struct Doorbell {
-    mode: DoorbellMode,
+    /// The longest BlueFlame copy, in blocks: zero if the window is uncached.
+    copy_blocks: u16,
     cursor: usize,
     mask: usize,
     window: DoorbellWindow,
@@ -36,23 +40,31 @@ pub(crate) struct Doorbell {
 impl Doorbell {
     /// The window must be write-combining if, and only if, the mode is BlueFlame.
     pub fn new(window: DoorbellWindow, mode: DoorbellMode) -> Self {
-        Self { mode, cursor: 0, mask: window.slot_len() * window.slots() - 1, window }
+        let copy_blocks =
+            if mode == DoorbellMode::BlueFlame { (window.slot_len() / BLOCK).max(1) } else { 0 };
+        assert!(copy_blocks * BLOCK <= window.slot_len());
+        Self {
+            copy_blocks: copy_blocks as u16,
+            cursor: 0,
+            mask: window.slot_len() * window.slots() - 1,
+            window,
+        }
     }
 
     pub fn mode(&self) -> DoorbellMode {
-        self.mode
+        if self.copy_blocks == 0 { DoorbellMode::Uncached } else { DoorbellMode::BlueFlame }
     }
 
     /// Whether a WQE of this many blocks can go through [`Self::copy`].
     #[inline(always)]
-    pub fn takes_copy_of(&self, blocks: u32) -> bool {
-        self.mode == DoorbellMode::BlueFlame && blocks as usize * BLOCK <= self.window.slot_len()
+    pub fn takes_copy_of(&self, blocks: u16) -> bool {
+        blocks <= self.copy_blocks
     }
 
     /// Rings with the first eight bytes of the last WQE, as they lie in memory.
     #[inline(always)]
     pub fn ring(&mut self, first_word: u64) {
-        let combines = self.mode == DoorbellMode::BlueFlame;
+        let combines = self.mode() == DoorbellMode::BlueFlame;
         let slot = self.next_slot();
         if combines {
             barrier::flush_combined()
@@ -68,19 +80,22 @@ impl Doorbell {
 
     /// Rings with a whole WQE, in ascending order.
     ///
-    /// # Safety
-    /// [`Self::takes_copy_of`] must allow `blocks`, and `block` must give a readable block for each.
+    /// # Panics
+    /// Unless [`Self::takes_copy_of`] allows `blocks`.
     #[inline(always)]
-    pub unsafe fn copy(&mut self, blocks: u32, block: impl Fn(u32) -> NonNull<u64>) {
-        const WORDS: usize = BLOCK / 8;
+    pub fn copy(&mut self, blocks: u16, block: impl Fn(u16) -> Block) {
+        assert!(self.takes_copy_of(blocks));
         let slot = self.next_slot();
         barrier::flush_combined();
         for index in 0..blocks {
-            let from = block(index);
-            for word in 0..WORDS {
-                // SAFETY: the caller vouches for both sides.
+            for (position, word) in block(index).into_iter().enumerate() {
+                // SAFETY: the copy fits the slot.
                 unsafe {
-                    slot.add(index as usize * WORDS + word).write_volatile(from.add(word).read())
+                    slot.cast::<Block>()
+                        .add(index.into())
+                        .cast::<u64>()
+                        .add(position)
+                        .write_volatile(word)
                 };
             }
         }

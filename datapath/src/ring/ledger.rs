@@ -11,6 +11,11 @@ pub(crate) struct Ledger<T> {
     retired: u64,
 }
 
+pub(crate) struct Slot<T> {
+    number: u64,
+    place: *mut MaybeUninit<T>,
+}
+
 impl<T> Ledger<T> {
     /// # Panics
     /// Unless `capacity` is a power of two.
@@ -35,31 +40,68 @@ impl<T> Ledger<T> {
         self.posted - self.retired
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.posted == self.retired
+    }
+
     /// The position of entry `number` in the ledger, and in any table that runs beside it.
     #[inline(always)]
     pub fn position(&self, number: u64) -> usize {
         number as usize & self.mask
     }
 
+    /// Counts from zero again.
+    ///
+    /// # Panics
+    /// Unless it is empty.
+    pub fn restart(&mut self) {
+        assert_eq!(self.len(), 0);
+        (self.posted, self.retired) = (0, 0);
+    }
+
+    /// Where the next entry goes. Asking early spares the loads that stores to a ring would force.
+    #[inline(always)]
+    pub fn next_slot(&mut self) -> Slot<T> {
+        // SAFETY: the position is reduced to the table.
+        Slot {
+            number: self.posted,
+            place: unsafe { self.entries.as_mut_ptr().add(self.position(self.posted)) },
+        }
+    }
+
+    /// # Safety
+    /// The ledger must not be full, and must not have been touched since it gave `slot`.
+    #[inline(always)]
+    pub unsafe fn fill(&mut self, slot: Slot<T>, entry: T) {
+        debug_assert!(self.len() <= self.mask as u64 && slot.number == self.posted);
+        // SAFETY: the place lies in the table, and holds nothing.
+        unsafe { slot.place.write(MaybeUninit::new(entry)) };
+        self.posted = slot.number + 1;
+    }
+
     /// # Safety
     /// The ledger must not be full.
     #[inline(always)]
     pub unsafe fn push(&mut self, entry: T) {
-        debug_assert!(self.len() <= self.mask as u64);
-        let (posted, position) = (self.posted, self.position(self.posted));
-        // SAFETY: the position is reduced to the table.
-        unsafe { self.entries.get_unchecked_mut(position) }.write(entry);
-        self.posted = posted + 1;
+        let slot = self.next_slot();
+        // SAFETY: the slot is fresh, and the caller vouches for the room.
+        unsafe { self.fill(slot, entry) };
     }
 
-    #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
+        // SAFETY: it is not empty.
+        (!self.is_empty()).then(|| unsafe { self.pop_unchecked() })
+    }
+
+    /// # Safety
+    /// The ledger must not be empty.
+    #[inline(always)]
+    pub unsafe fn pop_unchecked(&mut self) -> T {
         let retired = self.retired;
-        (retired != self.posted).then(|| {
-            self.retired = retired + 1;
-            // SAFETY: the entry was initialised, and no longer counts as such.
-            unsafe { self.entries.get_unchecked(self.position(retired)).assume_init_read() }
-        })
+        self.retired = retired + 1;
+        // SAFETY: the entry was initialised, and no longer counts as such.
+        unsafe { self.entries.get_unchecked(self.position(retired)).assume_init_read() }
     }
 
     /// The entry that has `index` older ones before it.

@@ -17,7 +17,7 @@ pub(crate) use doorbell::Doorbell;
 pub use doorbell::DoorbellMode;
 pub(crate) use ledger::Ledger;
 pub(crate) use receive::ReceiveRing;
-pub(crate) use send::{Control, SendRing, Written, inline_segments};
+pub(crate) use send::{Control, SendRing, inline_segments};
 
 use std::ptr::NonNull;
 
@@ -34,25 +34,52 @@ pub(crate) struct RingMemory {
     pub record: NonNull<u32>,
 }
 
-/// Local memory, as a data segment names it. The length must not be zero, which would mean 2 GiB.
+/// A value in the device's byte order, so that it is swapped once and not for each request.
 #[derive(Clone, Copy)]
-pub(crate) struct Data {
-    pub iova: u64,
-    pub len: u32,
-    pub key: u32,
-}
+pub(crate) struct Swapped<T>(T);
 
-impl Data {
+impl From<u32> for Swapped<u32> {
     #[inline(always)]
-    fn words(self) -> [u64; 2] {
-        debug_assert_ne!(self.len, 0);
-        [u64::from(self.len) << 32 | u64::from(self.key), self.iova]
+    fn from(value: u32) -> Self {
+        Self(value.to_be())
     }
 }
 
-// The rings write whole words, in this order.
+impl From<u64> for Swapped<u64> {
+    #[inline(always)]
+    fn from(value: u64) -> Self {
+        Self(value.to_be())
+    }
+}
+
+impl Swapped<u64> {
+    #[inline(always)]
+    pub fn get(self) -> u64 {
+        u64::from_be(self.0)
+    }
+}
+
+/// Local memory, as a data segment names it. The length must not be zero, which would mean 2 GiB.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Data {
+    pub len: Swapped<u32>,
+    pub key: Swapped<u32>,
+    pub iova: Swapped<u64>,
+}
+
+impl Data {
+    /// As it lies in memory.
+    #[inline(always)]
+    fn words(self) -> [u64; 2] {
+        [u64::from(self.len.0) | u64::from(self.key.0) << 32, self.iova.0]
+    }
+}
+
+// The rings write whole little-endian words, in this order.
 const _: () = {
     use mlx5::wqe::{atomic, control, data, remote};
+    assert!(cfg!(target_endian = "little"));
     assert!(data::BYTE_COUNT.offset == 0 && data::LKEY.offset == 4 && data::ADDR.offset == 8);
     assert!(remote::RADDR.offset == 0 && remote::RKEY.offset == 8);
     assert!(atomic::SWAP_ADD.offset == 0 && atomic::COMPARE.offset == 8);

@@ -1,51 +1,52 @@
 //! The ring of a receive queue whose WQEs are one data segment each, and so need no terminator.
+//!
+//! The ring and its ledger are the same size and share one count, so they cannot disagree.
 
 use std::ptr::NonNull;
 
-use super::{Data, RingMemory, barrier};
+use super::{Data, Ledger, RingMemory, barrier};
 
-pub(crate) struct ReceiveRing {
-    ring: NonNull<[u64; 2]>,
-    mask: u16,
+pub(crate) struct ReceiveRing<T> {
+    pub ledger: Ledger<T>,
+    ring: NonNull<Data>,
     record: NonNull<u32>,
-    written: u16,
 }
 
-impl ReceiveRing {
+impl<T> ReceiveRing<T> {
     /// # Safety
     /// The memory must hold `entries` segments, and outlive the ring.
     pub unsafe fn new(memory: RingMemory) -> Self {
         Self {
+            ledger: Ledger::new(memory.entries),
             ring: memory.ring.cast(),
-            mask: (memory.entries - 1) as u16,
             record: memory.record,
-            written: 0,
         }
     }
 
-    /// Starts from nothing, as the device does after a reset of the QP.
+    /// Starts from nothing, as the device does after a reset of the QP. The ledger must be empty.
     pub fn restart(&mut self) {
-        self.written = 0;
+        self.ledger.restart();
         self.publish();
     }
 
-    /// The caller sees to it that the ring has room.
+    /// # Safety
+    /// The ledger must not be full.
     #[inline(always)]
-    pub fn push(&mut self, data: Data) {
-        let written = self.written;
-        self.written = written.wrapping_add(1);
-        // SAFETY: the index is reduced to the ring.
+    pub unsafe fn push(&mut self, data: Data, entry: T) {
+        // SAFETY: the position is reduced to the ring, and the caller vouches for the room.
         unsafe {
-            self.ring.add(usize::from(written & self.mask)).write(data.words().map(u64::to_be))
-        };
+            let wqe = self.ring.add(self.ledger.position(self.ledger.posted()));
+            self.ledger.push(entry);
+            wqe.write(data);
+        }
     }
 
     /// Hands the device what has been pushed. A receive queue has no doorbell.
     #[inline(always)]
     pub fn publish(&mut self) {
-        let (record, written) = (self.record, u32::from(self.written));
+        let (record, posted) = (self.record, u32::from(self.ledger.posted() as u16));
         barrier::before_device();
         // SAFETY: the record is valid by `new`'s contract.
-        unsafe { record.write_volatile(written.to_be()) };
+        unsafe { record.write_volatile(posted.to_be()) };
     }
 }

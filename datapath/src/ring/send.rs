@@ -1,13 +1,17 @@
 //! The ring of a send queue. The device never writes it, so a WQE stays whole until it is retired.
 
+use std::array;
 use std::ptr::NonNull;
 
 use mlx5::wqe::size::{BLOCK, SEGMENT};
 use mlx5::wqe::{address_vector, control, flag, inline, marker, opcode};
 
+use super::doorbell::Block;
 use super::{Data, Doorbell, RingMemory, barrier};
 
 const SEGMENTS_PER_BLOCK: u32 = (BLOCK / SEGMENT) as u32;
+
+const SEGMENT_ROOM: usize = SEGMENT - inline::LEN;
 
 /// The segments that `len` inline bytes take.
 #[inline(always)]
@@ -28,25 +32,27 @@ pub(crate) struct Control {
 pub(crate) struct Written {
     /// The count of blocks before it, as its CQE will give it.
     pub index: u16,
-    pub blocks: u16,
+    blocks: u16,
+    /// Taken as the WQE was finished, so that the compiler can ring with what it still has in
+    /// registers. Loading it back after the barrier would wait for every store.
+    first_block: Block,
 }
 
 pub(crate) struct SendRing {
     ring: NonNull<u8>,
     byte_mask: usize,
     record: NonNull<u32>,
-    /// The QP number, in its place in the control segment.
-    qp_word: u32,
-    /// The blocks written.
-    written: u16,
-    /// The blocks that the device has been told of.
-    rung: u16,
+    /// The control segment's first word, as it lies in memory, with only the QP number in it.
+    qp_word: u64,
+    /// The blocks written. The device counts 16 bits of it, but a processor forwards a whole word
+    /// from one post to the next much sooner.
+    written: u64,
 }
 
 /// A WQE in the making.
 pub(crate) struct Wqe<'a> {
     ring: &'a mut SendRing,
-    index: u16,
+    written: u64,
     first_block: NonNull<u8>,
     segments: u32,
 }
@@ -56,20 +62,14 @@ impl SendRing {
     /// The memory must hold `entries` blocks, and outlive the ring.
     pub unsafe fn new(memory: RingMemory, qp: u32) -> Self {
         let byte_mask = memory.entries as usize * BLOCK - 1;
-        Self {
-            ring: memory.ring,
-            byte_mask,
-            record: memory.record,
-            qp_word: control::QPN.place(qp),
-            written: 0,
-            rung: 0,
-        }
+        let qp_word = u64::from(control::QPN.place(qp)).to_be();
+        Self { ring: memory.ring, byte_mask, record: memory.record, qp_word, written: 0 }
     }
 
     /// Starts from nothing, as the device does after a reset of the QP.
     pub fn restart(&mut self) {
-        (self.written, self.rung) = (0, 0);
-        self.publish();
+        self.written = 0;
+        self.publish(0);
     }
 
     /// Begins the next WQE. The caller sees to it that the ring has room, or the device will be
@@ -77,81 +77,69 @@ impl SendRing {
     #[inline(always)]
     pub fn begin(&mut self) -> Wqe<'_> {
         Wqe {
-            index: self.written,
-            first_block: self.block(self.written).cast(),
+            written: self.written,
+            first_block: self.byte(self.written as usize * BLOCK),
             segments: 1,
             ring: self,
         }
     }
 
+    /// Rings for a burst that ends with the WQE at `index`, after adding `flags` to that.
     #[inline(always)]
-    pub fn has_unrung(&self) -> bool {
-        self.written != self.rung
-    }
-
-    /// The newest WQE, given where it starts.
-    #[inline(always)]
-    pub fn newest(&self, index: u16) -> Written {
-        Written { index, blocks: self.written.wrapping_sub(index) }
-    }
-
-    /// Adds flags to a WQE that has not been rung for.
-    #[inline(always)]
-    pub fn add_flags(&mut self, index: u16, flags: u8) {
-        // SAFETY: the word lies in the WQE's first block.
+    pub fn ring_burst(&mut self, index: u16, flags: u8, is_lone: bool, doorbell: &mut Doorbell) {
+        let block = self.block(index);
+        // SAFETY: the block is reduced to the ring.
         unsafe {
-            let word = self.block(index).add(1);
-            word.write(word.read() | flags_word(flags).to_be());
+            block.add(1).write(block.add(1).read() | flags_word(flags));
+            if is_lone {
+                let blocks = (self.written as u16).wrapping_sub(index);
+                return self
+                    .ring(Written { index, blocks, first_block: block.cast().read() }, doorbell);
+            }
+            self.publish(self.written as u16);
+            doorbell.ring(block.read());
         }
     }
 
     pub fn is_signalled(&self, index: u16) -> bool {
         // SAFETY: the word lies in the WQE's first block.
-        u64::from_be(unsafe { self.block(index).add(1).read() }) & flags_word(flag::CQ_UPDATE) != 0
+        unsafe { self.block(index).add(1).read() & flags_word(flag::CQ_UPDATE) != 0 }
     }
 
-    /// Hands the device every WQE up to and including `last`.
+    /// Hands the device the newest WQE, by BlueFlame if it can.
     #[inline(always)]
-    pub fn ring(&mut self, last: Written, doorbell: &mut Doorbell) {
-        let is_lone = self.rung == last.index;
-        self.rung = self.written;
-        self.publish();
-        if is_lone && doorbell.takes_copy_of(last.blocks.into()) {
-            // SAFETY: the copy fits, and each block is reduced to the ring.
-            unsafe {
-                doorbell.copy(last.blocks.into(), |block| {
-                    self.block(last.index.wrapping_add(block as u16))
-                })
-            }
-        } else {
-            // SAFETY: the block is reduced to the ring.
-            doorbell.ring(unsafe { self.block(last.index).read() });
+    pub fn ring(
+        &mut self,
+        Written { index, blocks, first_block }: Written,
+        doorbell: &mut Doorbell,
+    ) {
+        self.publish(index.wrapping_add(blocks));
+        if !doorbell.takes_copy_of(blocks) {
+            return doorbell.ring(first_block[0]);
         }
+        doorbell.copy(blocks, |block| match block {
+            0 => first_block,
+            // SAFETY: the block is reduced to the ring.
+            _ => unsafe { self.block(index.wrapping_add(block)).cast().read() },
+        });
     }
 
     /// Posts a NOP that asks for a completion in its BlueFlame copy, and in the ring only if
     /// `signalled`. A completion for an unsignalled one proves that the copy arrived whole.
     pub fn post_probe(&mut self, signalled: bool, doorbell: &mut Doorbell) -> u16 {
         let flags = if signalled { flag::CQ_UPDATE } else { 0 };
-        let nop = self.begin().finish(Control { opcode: opcode::NOP, flags, immediate: 0 });
-        let mut copy = [0; BLOCK / 8];
-        // SAFETY: the block is reduced to the ring.
-        (copy[0], copy[1]) =
-            (unsafe { self.block(nop.index).read() }, flags_word(flag::CQ_UPDATE).to_be());
-        self.rung = self.written;
-        self.publish();
-        assert!(doorbell.takes_copy_of(1));
-        // SAFETY: one block fits, and `copy` is one.
-        unsafe { doorbell.copy(1, |_| NonNull::from(&copy).cast()) };
+        let mut nop = self.begin().finish(Control { opcode: opcode::NOP, flags, immediate: 0 });
+        nop.first_block[1] = flags_word(flag::CQ_UPDATE);
+        self.ring(nop, doorbell);
         nop.index
     }
 
     #[inline(always)]
-    fn publish(&mut self) {
-        let (record, rung) = (self.record, u32::from(self.rung));
+    fn publish(&mut self, blocks: u16) {
+        let record = self.record;
         barrier::before_device();
         // SAFETY: the record is valid by `new`'s contract.
-        unsafe { record.write_volatile(rung.to_be()) };
+        unsafe { record.write_volatile(u32::from(blocks).to_be()) };
     }
 
     #[inline(always)]
@@ -169,18 +157,18 @@ impl SendRing {
 impl Wqe<'_> {
     #[inline(always)]
     pub fn remote(&mut self, address: u64, key: u32) {
-        self.push([address, u64::from(key) << 32]);
+        self.push([address, u64::from(key) << 32].map(u64::to_be));
     }
 
     #[inline(always)]
     pub fn atomic(&mut self, swap_or_add: u64, compare: u64) {
-        self.push([swap_or_add, compare]);
+        self.push([swap_or_add, compare].map(u64::to_be));
     }
 
     #[inline(always)]
     pub fn address_vector(&mut self, vector: &[u8; address_vector::LEN]) {
         for segment in vector.as_chunks::<8>().0.as_chunks().0 {
-            self.push(segment.map(u64::from_be_bytes));
+            self.push(segment.map(u64::from_ne_bytes));
         }
     }
 
@@ -196,13 +184,22 @@ impl Wqe<'_> {
         if bytes.is_empty() {
             return;
         }
+        let count = (marker::INLINE_SEG | bytes.len() as u32).to_be();
+        // One segment in two whole words, which a load can take straight from the store buffer.
+        if let (Some(head), Some(tail), ..=SEGMENT_ROOM) =
+            (bytes.first_chunk(), bytes.last_chunk(), bytes.len())
+        {
+            let rest = u64::from_le_bytes(*tail) >> (8 * (SEGMENT_ROOM - bytes.len()));
+            return self
+                .push([u64::from(count) | u64::from(u32::from_le_bytes(*head)) << 32, rest]);
+        }
         let (segment, from) = (self.next_segment(), NonNull::from(bytes).cast::<u8>());
         let start = self.segments as usize * SEGMENT + inline::LEN;
         self.segments += inline_segments(bytes.len());
         // SAFETY: a segment holds the count. The bytes after it stay within the first block, or else
         // are split at the ring's end, and the caller vouches that the rest fits.
         unsafe {
-            segment.cast::<u32>().write((marker::INLINE_SEG | bytes.len() as u32).to_be());
+            segment.cast::<u32>().write(count);
             let to = segment.add(inline::LEN);
             if start + bytes.len() <= BLOCK {
                 return hugepages::copy(from, to, bytes.len());
@@ -219,25 +216,31 @@ impl Wqe<'_> {
 
     #[inline(always)]
     pub fn finish(self, Control { opcode, flags, immediate }: Control) -> Written {
-        let Self { ring, index, first_block, segments } = self;
-        let identity = control::INDEX.place(index.into()) | control::OPCODE.place(opcode.into());
-        let first =
-            u64::from(identity) << 32 | u64::from(ring.qp_word | control::DS.place(segments));
+        let Self { ring, written, first_block, segments } = self;
+        let index = written as u16;
+        let fixed = u64::from(control::OPCODE.place(opcode.into())) << 32
+            | u64::from(control::DS.place(segments));
+        let first = ring.qp_word
+            | fixed.to_be()
+            | (u64::from(control::INDEX.place(index.into())) << 32).to_be();
         let blocks = segments.div_ceil(SEGMENTS_PER_BLOCK) as u16;
-        ring.written = index.wrapping_add(blocks);
-        // SAFETY: the segment lies in the first block.
-        unsafe {
-            first_block
-                .cast()
-                .write([first, flags_word(flags) | u64::from(immediate)].map(u64::to_be))
+        let words = first_block.cast::<u64>();
+        // SAFETY: every word lies in the first block.
+        let first_block = unsafe {
+            words.cast().write([first, flags_word(flags) | u64::from(immediate).to_be()]);
+            array::from_fn(
+                |word| if word < 2 * segments as usize { words.add(word).read() } else { 0 },
+            )
         };
-        Written { index, blocks }
+        ring.written = written + u64::from(blocks);
+        Written { index, blocks, first_block }
     }
 
+    /// Adds a segment, whose words are as they lie in memory.
     #[inline(always)]
     fn push(&mut self, words: [u64; 2]) {
         // SAFETY: the segment lies in the ring, and is aligned.
-        unsafe { self.next_segment().cast().write(words.map(u64::to_be)) };
+        unsafe { self.next_segment().cast().write(words) };
         self.segments += 1;
     }
 
@@ -247,13 +250,13 @@ impl Wqe<'_> {
         match offset < BLOCK {
             // SAFETY: a block never wraps.
             true => unsafe { self.first_block.add(offset) },
-            false => self.ring.byte(usize::from(self.index) * BLOCK + offset),
+            false => self.ring.byte(self.written as usize * BLOCK + offset),
         }
     }
 }
 
-/// The control segment's second word, with nothing in it but `flags`.
+/// The control segment's second word, as it lies in memory, with nothing in it but `flags`.
 #[inline(always)]
 fn flags_word(flags: u8) -> u64 {
-    u64::from(control::FM_CE_SE.place(flags.into())) << 32
+    (u64::from(control::FM_CE_SE.place(flags.into())) << 32).to_be()
 }
