@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock, mpsc};
 use std::{fmt, panic, thread};
 
+use crate::assumptions::{self, Evidence};
 use crate::cores::{check_cores, pin_to_core};
 use crate::driver::{Attributes, DriverConfig, Hca, is_connectx};
 use crate::error::Error;
@@ -22,6 +23,8 @@ pub(crate) struct Shared {
     pub hca: Hca,
     /// What the first poller's probe found.
     pub doorbell_mode: OnceLock<DoorbellMode>,
+    /// Empty only while the device is being opened.
+    evidence: OnceLock<Evidence>,
 }
 
 impl Device {
@@ -57,10 +60,19 @@ impl Device {
     /// # Errors
     /// As for [`open`](Self::open).
     pub fn attach(function: Arc<dyn pci::Function>, config: &DriverConfig) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Shared {
+        let device = Self(Arc::new(Shared {
             hca: Hca::open(function, config)?,
             doorbell_mode: OnceLock::new(),
-        })))
+            evidence: OnceLock::new(),
+        }));
+        let evidence = assumptions::check(&device)?;
+        device.0.evidence.get_or_init(|| evidence);
+        Ok(device)
+    }
+
+    /// What recovery can learn from this device, as tested when it was opened.
+    pub fn evidence(&self) -> Evidence {
+        self.0.evidence.get().copied().unwrap_or(Evidence::None)
     }
 
     /// What the device is and what it allows, as read when it was opened.

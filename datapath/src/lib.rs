@@ -33,6 +33,7 @@
 //! The driver is written for ConnectX-5, 6 and 7, and has not run on a physical card.
 
 mod address;
+mod assumptions;
 mod buffer;
 mod completion;
 mod cores;
@@ -44,6 +45,7 @@ mod request;
 mod ring;
 
 pub use address::{Destination, Endpoint, Remote, RemoteWindow};
+pub use assumptions::Evidence;
 pub use buffer::Buffer;
 pub use completion::{Completion, Opcode, Queue, Sender, Status};
 pub use cores::{available_cores, check_cores, pin_to_core};

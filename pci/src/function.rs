@@ -2,7 +2,9 @@
 
 use std::any::Any;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use hugepages::Region;
 
@@ -45,6 +47,17 @@ pub trait Function: Send + Sync {
     /// Performs a function-level reset and waits for it. DMA mappings stay.
     fn reset(&self) -> Result<(), Error>;
 
+    /// The monotonic clock that the device runs on, and by which its driver must time it. Only a
+    /// simulated device has any but the [host's](host_time).
+    fn now(&self) -> Duration {
+        host_time()
+    }
+
+    /// Lets `duration` go by on that clock. For no time at all, it lets other threads run.
+    fn rest(&self, duration: Duration) {
+        host_rest(duration);
+    }
+
     /// Lends the caller's core to a device that has no processor of its own, for its device-wide
     /// work. Never blocks.
     fn step(&self) {}
@@ -55,6 +68,17 @@ pub trait Function: Send + Sync {
         let _ = page;
         Ok(None)
     }
+}
+
+/// The host's monotonic clock, counted from this process's first look at it.
+pub fn host_time() -> Duration {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed()
+}
+
+/// [`Function::rest`] on the host's clock.
+pub fn host_rest(duration: Duration) {
+    if duration.is_zero() { thread::yield_now() } else { thread::sleep(duration) }
 }
 
 /// The part of a device that serves one doorbell page, and runs only while its holder steps it.

@@ -29,6 +29,8 @@ mod vfio;
 pub use address::{Address, ParseAddressError};
 pub use config::Identity;
 pub use error::Error;
-pub use function::{Caching, Description, DoorbellRegister, DoorbellWindow, Function, Share};
+pub use function::{
+    Caching, Description, DoorbellRegister, DoorbellWindow, Function, Share, host_rest, host_time,
+};
 pub use host::{Host, Listing, Sibling, find};
 pub use vfio::{ClaimOptions, Vfio};

@@ -8,6 +8,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use hugepages::{IovaSpace, Region};
 use pci::config::{COMMAND, COMMAND_MEMORY};
@@ -16,7 +17,7 @@ use pci::{Caching, Description, DoorbellRegister, DoorbellWindow, Error, Functio
 use crate::backplane::{Backplane, lock};
 use crate::card::Card;
 use crate::iommu::Mapping;
-use crate::{Allocations, Failure, Options, Violation};
+use crate::{Allocations, Failure, Options, Violation, VirtualClock, clock};
 
 /// A software ConnectX. A clone is another handle on the same card.
 #[derive(Clone)]
@@ -25,6 +26,7 @@ pub struct SoftHca(Arc<Shared>);
 struct Shared {
     description: Description,
     write_combining: bool,
+    clock: Option<VirtualClock>,
     backplane: Arc<Backplane>,
     card: Mutex<Card>,
     addresses: Mutex<Addresses>,
@@ -41,7 +43,7 @@ impl SoftHca {
     pub fn new(options: Options) -> Self {
         let backplane = Arc::<Backplane>::default();
         let free = IovaSpace::new(options.iova_ranges.iter().cloned());
-        let write_combining = options.write_combining;
+        let (write_combining, clock) = (options.write_combining, options.clock.clone());
         let mut card = Card::new(options, backplane.clone());
         card.write_config(COMMAND.into(), &COMMAND_MEMORY.to_le_bytes());
         Self(Arc::new(Shared {
@@ -51,6 +53,7 @@ impl SoftHca {
                 numa_node: None,
             },
             write_combining,
+            clock,
             backplane,
             card: Mutex::new(card),
             addresses: Mutex::new(Addresses { free, mapped: HashMap::new() }),
@@ -157,6 +160,17 @@ impl Function for SoftHca {
         card.reset();
         card.write_config(COMMAND.into(), &command);
         Ok(())
+    }
+
+    fn now(&self) -> Duration {
+        clock::now(self.0.clock.as_ref())
+    }
+
+    fn rest(&self, duration: Duration) {
+        match &self.0.clock {
+            Some(clock) => clock.advance(duration),
+            None => pci::host_rest(duration),
+        }
     }
 
     fn step(&self) {

@@ -17,6 +17,7 @@
 
 mod backplane;
 mod card;
+mod clock;
 mod config;
 mod device;
 mod engine;
@@ -31,6 +32,7 @@ mod transport;
 
 pub use backplane::Violation;
 pub use card::Failure;
+pub use clock::VirtualClock;
 pub use device::SoftHca;
 pub use engine::EngineOptions;
 pub use firmware::Allocations;

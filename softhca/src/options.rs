@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::EngineOptions;
+use crate::{EngineOptions, VirtualClock};
 
 /// A card's personality. The default is a quick ConnectX-5 physical function.
 #[derive(Clone, Debug)]
@@ -39,6 +39,8 @@ pub struct Options {
     pub iova_ranges: Vec<RangeInclusive<u64>>,
     /// How the queues are run.
     pub engine: EngineOptions,
+    /// The clock for the card and its driver to run on, in place of the host's.
+    pub clock: Option<VirtualClock>,
 }
 
 impl Default for Options {
@@ -60,7 +62,14 @@ impl Default for Options {
             // A 48-bit IOMMU on x86-64, less the window for interrupts.
             iova_ranges: vec![0..=0xfedf_ffff, 0xfef0_0000..=(1 << 48) - 1],
             engine: EngineOptions::default(),
+            clock: None,
         }
+    }
+}
+
+impl Options {
+    pub(crate) fn now(&self) -> Duration {
+        crate::clock::now(self.clock.as_ref())
     }
 }
 

@@ -3,6 +3,7 @@
 //! A fault is published only once the device can no longer write to memory, and is never cleared.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::time::Duration;
 
 use mlx5::Bits;
 
@@ -14,13 +15,25 @@ pub(super) struct Bus {
     pub function: Arc<dyn pci::Function>,
     pub timeouts: Timeouts,
     pub memory: Arc<Memory>,
+    random: Mutex<fastrand::Rng>,
     fault: OnceLock<DeviceError>,
 }
 
 impl Bus {
     pub fn new(function: Arc<dyn pci::Function>, config: &DriverConfig) -> Self {
         let memory = Memory::new(Arc::clone(&function), config.pages);
-        Self { function, timeouts: config.timeouts, memory, fault: OnceLock::new() }
+        let random =
+            config.seed.map_or_else(super::random::generator, fastrand::Rng::with_seed).into();
+        Self { function, timeouts: config.timeouts, memory, random, fault: OnceLock::new() }
+    }
+
+    pub fn now(&self) -> Duration {
+        self.function.now()
+    }
+
+    /// The source of every random value that this device's driver uses.
+    pub fn random(&self) -> MutexGuard<'_, fastrand::Rng> {
+        lock(&self.random)
     }
 
     pub fn read_word(&self, offset: usize) -> u32 {

@@ -18,6 +18,9 @@ pub struct DriverConfig {
     pub pages: Pages,
     /// How long to wait for the device.
     pub timeouts: Timeouts,
+    /// Makes keys, PSNs and all other random values repeatable, for simulations. Give each device,
+    /// and each opening of it, a seed of its own. By default they are unpredictable.
+    pub seed: Option<u64>,
 }
 
 /// How long the driver waits for a device. The defaults for firmware are those of Linux's driver.

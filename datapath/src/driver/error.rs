@@ -124,6 +124,10 @@ pub enum DeviceError {
     #[error("the device's registers read as all ones; look for PCIe errors in `dmesg`")]
     NotResponding,
 
+    /// A completion queue overflowed, so completions were lost.
+    #[error("a completion queue overflowed and lost completions; open the device again")]
+    CompletionQueueOverrun,
+
     /// Firmware gave an answer that cannot be right.
     #[error("firmware {0}; open the device again, and update the firmware if this recurs")]
     Misbehaved(&'static str),

@@ -4,11 +4,11 @@
 //! that is fully up and one that failed half way. No memory is released until the device has been
 //! barred from the bus and, unless it confirmed every step, reset.
 
+use std::mem;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
-use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::time::Duration;
 
 use mlx5::capability::cmd_hca_cap;
 use mlx5::command::opcode;
@@ -29,7 +29,6 @@ use super::objects::{Kind, Uar};
 use super::pages::FirmwarePages;
 use super::port::write_register;
 use super::queue::CommandQueue;
-use super::random;
 use super::service::Servicing;
 use super::wait::{next_turn, poll_once};
 
@@ -125,7 +124,7 @@ impl Firmware {
     async fn initialize(&self, capabilities: &Capabilities) -> Result<()> {
         let mut init = Command::new(opcode::INIT_HCA, init_hca_in::LEN);
         if capabilities.has(cmd_hca_cap::SW_OWNER_ID) {
-            init = init.within(init_hca_in::SW_OWNER_ID, |id| random::generator().fill(id));
+            init = init.within(init_hca_in::SW_OWNER_ID, |id| self.bus().random().fill(id));
         }
         let teardown = Command::new(opcode::TEARDOWN_HCA, teardown_hca_in::LEN);
         self.execute_with_undo(init, teardown).await?;
@@ -158,18 +157,19 @@ impl Firmware {
 
     pub fn block_on<T>(&self, future: impl Future<Output = T>, mut meanwhile: impl FnMut()) -> T {
         let mut future = pin!(future);
-        let (mut finished, mut since) = (self.queue.finished(), Instant::now());
+        let function = &*self.bus().function;
+        let (mut finished, mut since) = (self.queue.finished(), function.now());
         loop {
             if let Poll::Ready(output) = poll_once(future.as_mut()) {
                 return output;
             }
             if finished != self.queue.finished() {
-                (finished, since) = (self.queue.finished(), Instant::now());
+                (finished, since) = (self.queue.finished(), function.now());
             }
-            match since.elapsed() {
+            match function.now() - since {
                 waited if waited < SPIN => std::hint::spin_loop(),
-                waited if waited < YIELD => thread::yield_now(),
-                _ => thread::sleep(NAP),
+                waited if waited < YIELD => function.rest(Duration::ZERO),
+                _ => function.rest(NAP),
             }
             self.servicing.take_turn();
             meanwhile();

@@ -1,6 +1,7 @@
 //! A device that is up.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crossbeam_queue::SegQueue;
 
@@ -54,6 +55,27 @@ impl Hca {
 
     pub fn commands(&self) -> &Commands {
         &self.commands
+    }
+
+    /// The time on the clock that the device runs on.
+    pub fn now(&self) -> Duration {
+        self.firmware.bus().now()
+    }
+
+    /// A value that strangers cannot guess, unless the device was given a seed.
+    pub fn random(&self) -> u64 {
+        self.firmware.bus().random().u64(..)
+    }
+
+    /// The number of firmware commands that have finished since the device was opened.
+    pub fn commands_finished(&self) -> u64 {
+        self.firmware.queue.finished()
+    }
+
+    /// Gives the device up for dead: bars it from memory, and then sets [`fault`](Self::fault),
+    /// unless there is one already.
+    pub fn fail(&self, reason: DeviceError) {
+        self.firmware.bus().fail(reason);
     }
 
     /// Allocates zeroed memory on the device's node. It may outlive the device.

@@ -1,6 +1,6 @@
 //! Telling whether firmware is alive, from registers alone.
 
-use std::time::Instant;
+use std::time::Duration;
 
 use mlx5::Bits;
 use mlx5::register::{health_buffer, health_syndrome, initial_seg, nic_interface};
@@ -13,19 +13,19 @@ const MISSES_ALLOWED: u32 = 3;
 
 /// The periodic check.
 pub(super) struct Health {
-    last_check: Instant,
+    last_check: Duration,
     counter: Option<u32>,
     misses: u32,
 }
 
 impl Health {
-    pub fn new() -> Self {
-        Self { last_check: Instant::now(), counter: None, misses: 0 }
+    pub fn new(bus: &Bus) -> Self {
+        Self { last_check: bus.now(), counter: None, misses: 0 }
     }
 
     /// Looks at the device if a check is due.
     pub fn check(&mut self, bus: &Bus) -> Result<()> {
-        let now = Instant::now();
+        let now = bus.now();
         if now - self.last_check < bus.timeouts.health_interval {
             return Ok(());
         }

@@ -88,7 +88,7 @@ impl FirmwarePages {
         while let Some((function_id, count)) = self.outstanding() {
             if self.take_back(function_id, count.min(RECLAIM_BATCH)).await? > 0 {
                 deadline = Deadline::after(limit);
-            } else if deadline.has_passed() {
+            } else if deadline.has_passed(self.queue.bus.now()) {
                 return Err(DeviceError::Timeout { what: "returning its pages", waited: limit });
             }
         }

@@ -23,7 +23,6 @@ use super::command::{Command, set_mac};
 use super::config::DriverConfig;
 use super::error::{DeviceError, Result, require};
 use super::firmware::Firmware;
-use super::random;
 use super::wait::{Deadline, pause};
 
 /// Each function has one port, whichever of the card's it is.
@@ -73,7 +72,10 @@ pub(super) struct PortSetup<'a> {
 impl PortSetup<'_> {
     pub async fn bring_up(&self, config: &DriverConfig) -> Result<Port> {
         let link_mtu = self.set_mtu(config.link_mtu).await?;
-        let mac = self.permanent_mac().await?.unwrap_or_else(random_mac);
+        let mac = self
+            .permanent_mac()
+            .await?
+            .unwrap_or_else(|| random_mac(&mut self.firmware.bus().random()));
         self.receive_at(mac).await?;
         self.enable_roce().await?;
         let gid = match config.address {
@@ -205,10 +207,10 @@ impl PortSetup<'_> {
             if query_vport_state_out::STATE.get(&output) == vport_state::UP {
                 return Ok(());
             }
-            if deadline.has_passed() {
+            if deadline.has_passed(self.firmware.bus().now()) {
                 return Err(DeviceError::LinkDown { waited: limit });
             }
-            pause(LINK_POLL_INTERVAL).await;
+            pause(self.firmware.bus(), LINK_POLL_INTERVAL).await;
         }
     }
 
@@ -244,9 +246,9 @@ fn modify_vport(selector: Bits, field: Bits, value: u32) -> Command {
 /// The bit of a MAC address's first byte that says no vendor assigned it.
 const LOCALLY_ADMINISTERED: u8 = 0x02;
 
-fn random_mac() -> [u8; 6] {
+fn random_mac(random: &mut fastrand::Rng) -> [u8; 6] {
     let mut mac = [LOCALLY_ADMINISTERED; 6];
-    random::generator().fill(&mut mac[1..]);
+    random.fill(&mut mac[1..]);
     mac
 }
 

@@ -101,11 +101,11 @@ impl CommandQueue {
         while self.bus.read(initial_seg::INITIALIZING) != 0 {
             // Registers may read as all ones while firmware starts; configuration space may not.
             pci::config::identity(&*self.bus.function)?;
-            if deadline.has_passed() {
+            if deadline.has_passed(self.bus.now()) {
                 health::check_health_buffer(&self.bus)?;
                 return Err(DeviceError::Timeout { what, waited: limit });
             }
-            pause(BOOT_POLL_INTERVAL).await;
+            pause(&self.bus, BOOT_POLL_INTERVAL).await;
         }
         Ok(())
     }
@@ -156,7 +156,7 @@ impl CommandQueue {
             }
             if seen != progress() {
                 (seen, deadline) = (progress(), Deadline::after(limit));
-            } else if deadline.has_passed() {
+            } else if deadline.has_passed(self.bus.now()) {
                 let diagnosis = health::check_sensors(&self.bus).err();
                 let timeout = DeviceError::Timeout { what, waited: limit };
                 return Err(self.bus.fail(diagnosis.unwrap_or(timeout)));

@@ -44,7 +44,7 @@ impl Servicing {
     }
 
     pub fn start_health_checks(&self) {
-        lock(&self.duties).health = Some(Health::new());
+        lock(&self.duties).health = Some(Health::new(&self.queue.bus));
     }
 
     /// Keeps the queue, and so its memory, until the device has been stopped.

@@ -1,9 +1,12 @@
 //! Waiting without a runtime. Nothing is ever woken: a pending future is simply polled again.
 
 use std::future::poll_fn;
+use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use super::bus::Bus;
 
 /// The most that the time between two looks at a deadline counts for.
 const LONGEST_GAP: Duration = Duration::from_millis(100);
@@ -12,21 +15,19 @@ const LONGEST_GAP: Duration = Duration::from_millis(100);
 /// the waiter's core makes no progress then.
 pub(crate) struct Deadline {
     left: Duration,
-    last_look: Instant,
+    last_look: Option<Duration>,
 }
 
 impl Deadline {
+    /// The wait begins with the first look.
     pub fn after(limit: Duration) -> Self {
-        Self { left: limit, last_look: Instant::now() }
+        Self { left: limit, last_look: None }
     }
 
-    pub fn has_passed(&mut self) -> bool {
-        self.has_passed_at(Instant::now())
-    }
-
-    fn has_passed_at(&mut self, now: Instant) -> bool {
-        self.left = self.left.saturating_sub((now - self.last_look).min(LONGEST_GAP));
-        self.last_look = now;
+    /// Takes a look at `now`, on the device's clock.
+    pub fn has_passed(&mut self, now: Duration) -> bool {
+        let gap = now.saturating_sub(self.last_look.replace(now).unwrap_or(now));
+        self.left = self.left.saturating_sub(gap.min(LONGEST_GAP));
         self.left.is_zero()
     }
 }
@@ -36,21 +37,19 @@ pub(crate) fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Outp
 }
 
 /// Is pending at least once, and until `duration` has gone by.
-pub(super) async fn pause(duration: Duration) {
-    let mut start = None;
-    poll_fn(|_| match start {
-        Some(start) if Instant::now() - start >= duration => Poll::Ready(()),
-        _ => {
-            start.get_or_insert_with(Instant::now);
-            Poll::Pending
-        }
-    })
-    .await;
+pub(super) async fn pause(bus: &Bus, duration: Duration) {
+    let end = bus.now() + duration;
+    next_turn().await;
+    while bus.now() < end {
+        next_turn().await;
+    }
 }
 
 /// Is pending once.
 pub(crate) async fn next_turn() {
-    pause(Duration::ZERO).await;
+    let mut has_waited = false;
+    poll_fn(|_| if mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending })
+        .await;
 }
 
 #[cfg(test)]
@@ -60,8 +59,9 @@ mod tests {
     #[test]
     fn an_hour_away_does_not_use_up_a_deadline_and_steady_polling_does() {
         let mut deadline = Deadline::after(Duration::from_secs(1));
-        let back = deadline.last_look + Duration::from_secs(3600);
-        let passed = (0..).find(|&ms| deadline.has_passed_at(back + Duration::from_millis(ms)));
+        assert!(!deadline.has_passed(Duration::ZERO));
+        let back = Duration::from_secs(3600);
+        let passed = (0..).find(|&ms| deadline.has_passed(back + Duration::from_millis(ms)));
         assert_eq!(passed, Some(900));
     }
 }

@@ -301,7 +301,8 @@ async fn stop(context: &Context, qp: Qp) -> Result<(), Error> {
     let is_flushed = move |poller: &mut Poller| {
         poller.empty_cq();
         let is_owed = |pair: &QueuePair| pair.rq.ring.ledger.len() != 0 || pair.sq.awaits_report();
-        !poller.queue_pair(qp).is_ok_and(is_owed) || deadline.has_passed()
+        !poller.queue_pair(qp).is_ok_and(is_owed)
+            || deadline.has_passed(poller.device().0.hca.now())
     };
     context.until(is_flushed).await;
     context.commands().to_reset(number).await?;

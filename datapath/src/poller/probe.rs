@@ -53,7 +53,7 @@ pub(super) async fn blueflame_works(
             next_turn().await;
         }
         let mut deadline = Deadline::after(PATIENCE);
-        while cq.peek().is_none() && !deadline.has_passed() {
+        while cq.peek().is_none() && !deadline.has_passed(hca.now()) {
             next_turn().await;
         }
         Ok(cq.peek().is_some_and(|cqe| cqe.is_success() && cqe.wqe_counter() != last))

@@ -1,7 +1,8 @@
-//! An engine's time, which passes only while it is being stepped.
+//! An engine's time, which passes only while it is being stepped, unless it is simulated.
 
-use std::time::Instant;
+use std::time::Duration;
 
+use crate::VirtualClock;
 use crate::transport::Nanos;
 
 /// A longer gap between readings means that the caller was away, and counts as this much.
@@ -12,14 +13,15 @@ const MOST_STEPS_UNREAD: u32 = 1024;
 
 pub(super) struct Clock {
     now: Nanos,
-    last_reading: Instant,
+    simulated: Option<VirtualClock>,
+    last_reading: Duration,
     stride: u32,
     steps_left: u32,
 }
 
 impl Clock {
-    pub fn new() -> Self {
-        Self { now: 0, last_reading: Instant::now(), stride: 1, steps_left: 1 }
+    pub fn new(simulated: Option<VirtualClock>) -> Self {
+        Self { now: 0, simulated, last_reading: pci::host_time(), stride: 1, steps_left: 1 }
     }
 
     /// Counts a step, and says whether to [`Self::read`] on this one.
@@ -35,7 +37,12 @@ impl Clock {
     }
 
     pub fn read(&mut self) -> Nanos {
-        let reading = Instant::now();
+        if let Some(clock) = &self.simulated {
+            clock.count_step();
+            self.steps_left = 1;
+            return clock.now().as_nanos() as Nanos;
+        }
+        let reading = pci::host_time();
         let gap = (reading - self.last_reading).as_nanos().clamp(1, LONGEST_GAP.into()) as Nanos;
         self.last_reading = reading;
         self.now += gap;

@@ -25,6 +25,7 @@ use self::clock::Clock;
 use self::doorbell::{Rung, Watcher};
 use self::order::{Desk, Inbox};
 use self::queues::Queues;
+use crate::Options;
 use crate::backplane::Backplane;
 use crate::link::{Link, Loss, Lossy, Packet, SharedMemory, Sink};
 use crate::transport::Nanos;
@@ -71,12 +72,12 @@ pub(crate) fn start(
     backplane: Arc<Backplane>,
     mac: [u8; 6],
     shard: u8,
-    options: &EngineOptions,
+    options: &Options,
 ) -> io::Result<(Desk, Box<dyn Engine>)> {
     let (desk, inbox) = order::desk();
     let link = SharedMemory::new(mac, shard)?;
     let queues = Queues::new(backplane);
-    let engine: Box<dyn Engine> = match options.loss {
+    let engine: Box<dyn Engine> = match options.engine.loss {
         None => Box::new(Core::new(link, queues, inbox, options)),
         Some(loss) => Box::new(Core::new(Lossy::new(link, loss), queues, inbox, options)),
     };
@@ -100,9 +101,9 @@ impl Sink for Deaf {
 }
 
 impl<L: Link> Core<L> {
-    fn new(link: L, queues: Queues, inbox: Inbox, options: &EngineOptions) -> Self {
-        let options = options.clone();
-        Self { link, queues, inbox, watcher: None, clock: Clock::new(), next_tick: 0, options }
+    fn new(link: L, queues: Queues, inbox: Inbox, options: &Options) -> Self {
+        let (clock, options) = (Clock::new(options.clock.clone()), options.engine.clone());
+        Self { link, queues, inbox, watcher: None, clock, next_tick: 0, options }
     }
 
     /// Whether any packet moved, or waits to.

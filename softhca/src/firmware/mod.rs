@@ -105,6 +105,9 @@ impl Firmware {
 
     /// Does the waiting work, and answers whether any is left that needs no prompting.
     pub fn step(&mut self) -> bool {
+        if let Some(clock) = &self.options.clock {
+            clock.count_step();
+        }
         if !self.is_running() {
             return false;
         }

@@ -1,7 +1,7 @@
 //! The port and the virtual port. RoCE passes only when both are set up, and no frame passes that
 //! either finds too long.
 
-use std::time::Instant;
+use std::time::Duration;
 
 use mlx5::Span;
 use mlx5::capability::cmd_hca_cap as hca;
@@ -63,7 +63,7 @@ pub(super) struct Port {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Link {
     Down,
-    Training { since: Instant },
+    Training { since: Duration },
     Up,
 }
 
@@ -111,8 +111,10 @@ impl Firmware {
     pub(super) fn advance_link(&mut self) -> bool {
         let link = match self.port.link {
             _ if !(self.port.admin_up && self.cable_plugged) => Link::Down,
-            Link::Down => Link::Training { since: Instant::now() },
-            Link::Training { since } if since.elapsed() >= self.options.link_delay => Link::Up,
+            Link::Down => Link::Training { since: self.options.now() },
+            Link::Training { since } if self.options.now() - since >= self.options.link_delay => {
+                Link::Up
+            }
             unchanged => unchanged,
         };
         let was_up = std::mem::replace(&mut self.port.link, link) == Link::Up;

@@ -1,7 +1,7 @@
 //! The command queue: the commands that have been rung, each until its entry is handed back.
 
 use std::mem;
-use std::time::Instant;
+use std::time::Duration;
 
 use mlx5::command::{cmd_in, interface, opcode, status};
 use mlx5::firmware::{cmd_inter_comp_event, more_event_type};
@@ -29,7 +29,7 @@ struct Pending {
     slot: u32,
     envelope: Envelope,
     input: Vec<u8>,
-    fetched: Instant,
+    due: Duration,
     wait: Wait,
 }
 
@@ -72,7 +72,7 @@ impl Firmware {
             self.fetch(slot);
         }
         for mut command in mem::take(&mut self.queue.pending) {
-            let due = self.is_running() && command.fetched.elapsed() >= self.options.command_delay;
+            let due = self.is_running() && self.options.now() >= command.due;
             match due.then(|| self.advance(&mut command)).flatten() {
                 Some(result) => {
                     let output =
@@ -102,8 +102,8 @@ impl Firmware {
         }
         match envelope.open(iommu, self.capabilities.checksum()) {
             Ok(input) => {
-                let command =
-                    Pending { slot, envelope, input, fetched: Instant::now(), wait: Wait::Turn };
+                let due = self.options.now().saturating_add(self.options.command_delay);
+                let command = Pending { slot, envelope, input, due, wait: Wait::Turn };
                 match self.options.command_order {
                     CommandOrder::OldestFirst => self.queue.pending.push(command),
                     CommandOrder::NewestFirst => self.queue.pending.insert(0, command),

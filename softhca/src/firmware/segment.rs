@@ -1,6 +1,6 @@
 //! The initialization segment: versions, the command queue's address, readiness and health.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mlx5::Bits;
 use mlx5::command::{cmd_queue_entry, interface};
@@ -15,10 +15,10 @@ const MAX_ADDRESS_DELAY: Duration = Duration::from_millis(100);
 const FW_REV_MINOR: u32 = 35;
 
 pub(super) struct Segment {
-    started: Instant,
+    started: Duration,
     start_delay: Duration,
     /// When the queue's address was last written.
-    addressed: Option<Instant>,
+    addressed: Option<Duration>,
     /// The high word of an address, which counts once the low word follows.
     address_high: u32,
     queue_address: u64,
@@ -32,7 +32,7 @@ pub(super) struct Segment {
 impl Segment {
     pub fn new(options: &Options) -> Self {
         Self {
-            started: Instant::now(),
+            started: options.now(),
             start_delay: options.start_delay,
             addressed: None,
             address_high: 0,
@@ -58,14 +58,14 @@ impl Segment {
         self.syndrome = syndrome;
     }
 
-    fn is_initializing(&self) -> bool {
+    fn is_initializing(&self, now: Duration) -> bool {
         let address_delay = self.start_delay.min(MAX_ADDRESS_DELAY);
-        self.started.elapsed() < self.start_delay
-            || self.addressed.is_some_and(|then| then.elapsed() < address_delay)
+        now - self.started < self.start_delay
+            || self.addressed.is_some_and(|then| now - then < address_delay)
     }
 
-    fn health_counter(&self) -> u32 {
-        let ticks = || (self.started.elapsed().as_micros() / HEALTH_TICK.as_micros()) as u32;
+    fn health_counter(&self, now: Duration) -> u32 {
+        let ticks = || ((now - self.started).as_micros() / HEALTH_TICK.as_micros()) as u32;
         self.stopped_at.unwrap_or_else(ticks)
     }
 }
@@ -92,8 +92,8 @@ impl Firmware {
             (seg::NIC_INTERFACE, segment.interface),
             (seg::LOG_CMDQ_SIZE, interface::MAX_COMMANDS.ilog2()),
             (seg::LOG_CMDQ_STRIDE, cmd_queue_entry::LEN.ilog2()),
-            (seg::INITIALIZING, segment.is_initializing().into()),
-            (seg::HEALTH_COUNTER, segment.health_counter()),
+            (seg::INITIALIZING, segment.is_initializing(self.options.now()).into()),
+            (seg::HEALTH_COUNTER, segment.health_counter(self.options.now())),
             (health(health_buffer::FW_VERSION), major << 24 | FW_REV_MINOR << 16),
             (health(health_buffer::RFR), segment.needs_reset.into()),
             (health(health_buffer::SYND), segment.syndrome),
@@ -115,7 +115,7 @@ impl Firmware {
 
     /// Stops firmware without a word.
     pub fn halt(&mut self) {
-        self.segment.stopped_at = Some(self.segment.health_counter());
+        self.segment.stopped_at = Some(self.segment.health_counter(self.options.now()));
         self.publish_settings();
     }
 
@@ -133,7 +133,7 @@ impl Firmware {
                 let segment = &mut self.segment;
                 segment.queue_address = u64::from(segment.address_high) << 32 | u64::from(low);
                 segment.interface = nic_interface::FULL_DRIVER;
-                segment.addressed = Some(Instant::now());
+                segment.addressed = Some(self.options.now());
             }
             nic_interface::DISABLED => self.segment.interface = nic_interface::DISABLED,
             nic_interface::SW_RESET => self.reset(),
@@ -145,7 +145,7 @@ impl Firmware {
     fn ring_commands(&mut self, slots: u32) {
         let lost_because = if self.segment.stopped_at.is_some() {
             return;
-        } else if self.segment.is_initializing() {
+        } else if self.segment.is_initializing(self.options.now()) {
             "a command was rung while firmware was initializing"
         } else if !self.segment.is_alive() {
             "a command was rung with no command queue"

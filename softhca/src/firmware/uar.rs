@@ -170,8 +170,7 @@ impl Firmware {
                 "a software HCA serves at most 256 pollers",
             )
         })?;
-        let (desk, engine) =
-            engine::start(self.backplane.clone(), mac, number, &self.options.engine)?;
+        let (desk, engine) = engine::start(self.backplane.clone(), mac, number, &self.options)?;
         let shard = Shard { desk, retired: false };
         match vacant {
             Some(slot) => shards[slot] = shard,

@@ -9,7 +9,6 @@ use mlx5::register::uar::ADAPTER_PAGE_SIZE;
 use super::{Commands, Kind};
 use crate::driver::command::Command;
 use crate::driver::error::{DeviceError, Result};
-use crate::driver::random;
 
 /// The largest page that every ConnectX takes in a key.
 const LARGEST_PAGE: u64 = 1 << 31;
@@ -81,7 +80,7 @@ impl Commands {
 
     async fn create_key(&self, domain: u32, command: Command) -> Result<u32> {
         // Never zero, so that no key equals the one that ends a scatter list.
-        let variant = random::generator().u32(1..=mkc::MKEY_7_0.max());
+        let variant = self.channel.bus.random().u32(1..=mkc::MKEY_7_0.max());
         let command = command.within(create_mkey_in::MEMORY_KEY_MKEY_ENTRY, |context| {
             mkc::PD.set(context, domain);
             mkc::LR.set(context, true);

@@ -207,6 +207,11 @@ impl Commands {
         self.execute(command).await.map(drop)
     }
 
+    /// Lets a UD QP send again after a send has failed. Its Q_Key stays as it is.
+    pub async fn send_error_to_rts(&self, qp: u32, parameters: &QpParameters) -> Result<()> {
+        self.execute(transition(opcode::SQERR2RTS_QP, qp, parameters, |_| ())).await.map(drop)
+    }
+
     /// Stops the QP and flushes its requests, from any state.
     pub async fn to_error(&self, qp: u32) -> Result<()> {
         self.execute(about(opcode::TO_ERR_QP, qp)).await.map(drop)

@@ -131,7 +131,7 @@ fn a_virtual_function_with_no_mac_makes_one_up_and_is_reached_there() {
     poller.post(qp, Request::send(b"hello")).unwrap();
     let mut deadline = Deadline::after(Duration::from_secs(60));
     let first = loop {
-        assert!(!deadline.has_passed());
+        assert!(!deadline.has_passed(pci::host_time()));
         if let Some(completion) = poller.poll() {
             break completion;
         }

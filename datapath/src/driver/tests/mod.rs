@@ -54,7 +54,7 @@ fn is_bus_master(function: &dyn pci::Function) -> bool {
 fn service_until(hca: &Hca, mut done: impl FnMut() -> bool) {
     let mut deadline = Deadline::after(Duration::from_secs(60));
     while !done() {
-        assert!(!deadline.has_passed());
+        assert!(!deadline.has_passed(hca.now()));
         hca.service();
     }
 }
