@@ -112,12 +112,16 @@ impl Poller {
         self.count_turns(1);
     }
 
-    /// An empty buffer from the pool, with a capacity of [`PollerConfig::buffer_len`].
+    /// An empty buffer from the pool, with a capacity of [`PollerConfig::buffer_len`]. Pooled
+    /// receive queues are served first, so no number of calls can starve them.
     ///
     /// # Errors
     /// [`Error::NoBuffers`].
     #[inline(always)]
     pub fn buffer(&mut self) -> Result<Buffer, Error> {
+        if self.hungry.is_anybody() {
+            self.feed_before_lending();
+        }
         match self.pool.take() {
             Some(buffer) => Ok(buffer),
             None => Err(Error::NoBuffers),

@@ -32,6 +32,11 @@ impl Hungry {
         }
     }
 
+    #[inline(always)]
+    pub fn is_anybody(&self) -> bool {
+        (self.newest != NOBODY) | !self.starved.is_empty()
+    }
+
     /// So that starving allocates nothing.
     pub fn reserve(&mut self, qps: usize) {
         self.starved.reserve(qps);
@@ -52,6 +57,12 @@ impl Poller {
                 self.hungry.starved.push_back(position);
             }
         }
+    }
+
+    /// Out of line, since applications take buffers in many places.
+    #[inline(never)]
+    pub(super) fn feed_before_lending(&mut self) {
+        self.refill();
     }
 
     #[cold]

@@ -129,6 +129,20 @@ fn receives_resume_when_an_empty_pool_gets_its_buffers_back() {
 }
 
 #[test]
+fn an_application_that_takes_every_buffer_it_can_leaves_pooled_receives_theirs() {
+    let mut pair = pair(&QpConfig { receive_depth: 4, ..qp_config() });
+    pair.a.post_together(sends(0..12));
+    let (mut hoard, mut received) = (Vec::new(), 0);
+    until(|| {
+        hoard.extend(std::iter::from_fn(|| pair.b.poller.buffer().ok()));
+        pair.a.turn();
+        received += pair.b.poller.poll().into_iter().count();
+        received == 12
+    });
+    assert_eq!(hoard.len() as u32, PollerConfig::default().buffers + qp_config().send_depth);
+}
+
+#[test]
 fn a_peer_that_is_not_polling_delays_requests_without_failing_them() {
     for setup in Setup::each() {
         let ack_timeout = Duration::from_millis(8);
