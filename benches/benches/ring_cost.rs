@@ -70,7 +70,7 @@ fn poll<const OP: u8, const BATCH: usize>(end: &mut End, memory: &mut Memory) ->
             sum += completion.byte_len();
         }
         if let Some(buffer) = completion.into_buffer() {
-            buffers[id % DEPTH] = Some(buffer);
+            assert!(buffers[id % DEPTH].replace(buffer).is_none(), "a tag has come back twice");
         }
     };
     for _ in 0..DEPTH / BATCH {

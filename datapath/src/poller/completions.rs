@@ -9,8 +9,9 @@ use mlx5::cqe::{cqe64, opcode as cqe_opcode};
 
 use super::Poller;
 use super::queue_pair::QueuePair;
+use super::{receive_queue, send_queue};
 use crate::completion::Completion;
-use crate::ring::{CompletionRing, Cqe};
+use crate::ring::{CompletionRing, Cqe, Ledger, Reader};
 
 /// A card's CQ may never run dry, so the poller's other work is also done after this many entries:
 /// often if receive queues wait for it, and otherwise seldom.
@@ -48,7 +49,6 @@ impl Poller {
     pub fn poll(&mut self) -> Option<Completion> {
         loop {
             if let Some(completion) = self.take_plain() {
-                self.cq.ring.publish();
                 return Some(completion);
             }
             cold_path();
@@ -65,7 +65,7 @@ impl Poller {
     pub fn poll_batch(&mut self, max: usize, mut take: impl FnMut(Completion)) -> usize {
         let mut left = max;
         while left != 0 {
-            let taken = self.take_run(left, &mut take);
+            let taken = self.take_runs(left, &mut take);
             left -= taken;
             if taken != 0 {
                 continue;
@@ -77,7 +77,6 @@ impl Poller {
                 break;
             }
         }
-        self.cq.ring.publish();
         max - left
     }
 
@@ -98,54 +97,49 @@ impl Poller {
         unsafe { self.retire(cqe) }
     }
 
-    /// Takes up to `max` plain completions of one queue, and finds that queue only once.
+    /// Takes up to `max` plain completions, and finds a queue only once for each run of its own.
     #[inline(always)]
-    fn take_run(&mut self, max: usize, take: &mut impl FnMut(Completion)) -> usize {
-        let ring = &mut self.cq.ring;
-        let Some(first) = ring.peek_success() else { return 0 };
-        let position = first.get(cqe64::USER_INDEX);
-        let Some(qp) = self.qps.at(position) else { return 0 };
-        let max = max.min(ring.stretch_left());
-        let (kind, mut cqe, mut left) = (first.kind(), first, max);
-        macro_rules! run {
-            ($retire:ident) => {
-                // SAFETY: `max` keeps the run within the stretch.
-                while let Some(completion) = unsafe { qp.$retire(cqe, ring) } {
-                    take(completion);
-                    left -= 1;
-                    if left == 0 {
-                        break;
-                    }
-                    // SAFETY: likewise.
-                    let Some(next) = (unsafe { ring.peek_like(kind) }) else { break };
-                    cqe = next;
+    fn take_runs(&mut self, max: usize, take: &mut impl FnMut(Completion)) -> usize {
+        let Some(mut cqe) = self.cq.ring.peek_success() else { return 0 };
+        let max = max.min(self.cq.ring.stretch_left());
+        let (mut reader, mut left) = (self.cq.ring.read_from(cqe), max);
+        loop {
+            let position = cqe.get(cqe64::USER_INDEX);
+            let Some(qp) = self.qps.at(position) else { break };
+            // SAFETY: no completion passes more than one entry, so the stretch has `left` more.
+            unsafe {
+                let taken = if cqe.opcode() == cqe_opcode::REQ {
+                    send_queue::Entry::retire_run(qp, cqe, &mut reader, left, take)
+                } else {
+                    self.hungry.note(qp, position);
+                    receive_queue::Entry::retire_run(qp, cqe, &mut reader, left, take)
+                };
+                left -= taken;
+                if taken == 0 || left == 0 {
+                    break;
                 }
-            };
-        }
-        if first.opcode() == cqe_opcode::REQ {
-            run!(retire_send);
-        } else {
-            self.hungry.note(qp, position);
-            run!(retire_receive);
+                let Some(next) = reader.peek_success() else { break };
+                cqe = next;
+            }
         }
         max - left
     }
 
-    /// Takes one entry off the queue that a successful CQE names.
+    /// Takes one entry off the queue that the next CQE, a success, names.
     ///
     /// # Safety
-    /// As for [`CompletionRing::step`].
+    /// The CQE must lie in the stretch.
     #[inline(always)]
     unsafe fn retire(&mut self, cqe: Cqe) -> Option<Completion> {
         let position = cqe.get(cqe64::USER_INDEX);
         let qp = self.qps.at(position)?;
         if cqe.opcode() == cqe_opcode::REQ {
-            // SAFETY: the caller vouches for the step.
-            unsafe { qp.retire_send(cqe, &mut self.cq.ring) }
+            // SAFETY: the caller vouches for the stretch.
+            unsafe { send_queue::Entry::retire(qp, cqe, &mut self.cq.ring) }
         } else {
             self.hungry.note(qp, position);
-            // SAFETY: the caller vouches for the step.
-            unsafe { qp.retire_receive(cqe, &mut self.cq.ring) }
+            // SAFETY: likewise.
+            unsafe { receive_queue::Entry::retire(qp, cqe, &mut self.cq.ring) }
         }
     }
 
@@ -162,7 +156,6 @@ impl Poller {
             // It matches nothing that was posted.
             None => self.cq.ring.pass(cqe),
         }
-        self.cq.ring.publish();
     }
 
     /// What a poll does when the fast path has nothing, and the backlog is empty. True if it now has
@@ -188,38 +181,104 @@ impl Poller {
     }
 }
 
-impl QueuePair {
-    /// A send CQE also stands for the unsignalled requests before its own, and is passed only with that.
+/// A ledger entry of either queue, as a successful CQE retires it.
+trait Posted: Sized {
+    fn ledger(qp: &mut QueuePair) -> &mut Ledger<Self>;
+
+    /// Whether `cqe` is its own, and not a later entry's that also stands for it.
+    fn owns(&self, cqe: Cqe) -> bool;
+
+    fn succeeded(self, qp: &QueuePair, cqe: Cqe) -> Completion;
+
+    /// Retires the oldest entry, if there is one.
     ///
     /// # Safety
-    /// As for [`CompletionRing::step`].
+    /// `cqe` must be the ring's next, and lie in the stretch.
     #[inline(always)]
-    unsafe fn retire_send(&mut self, cqe: Cqe, ring: &mut CompletionRing) -> Option<Completion> {
-        if self.sq.ledger.is_empty() {
-            return None;
-        }
-        // SAFETY: the ledger is not empty, and the caller vouches for the step.
-        unsafe {
-            let entry = self.sq.ledger.pop_unchecked();
-            if entry.wqe_counter == cqe.wqe_counter() {
-                ring.step(cqe);
+    unsafe fn retire(
+        qp: &mut QueuePair,
+        cqe: Cqe,
+        ring: &mut CompletionRing,
+    ) -> Option<Completion> {
+        let entry = Self::ledger(qp).pop()?;
+        // SAFETY: the caller vouches for the stretch.
+        Some(unsafe { entry.complete(qp, cqe, &mut ring.read_from(cqe)) })
+    }
+
+    /// Retires up to `max` entries, for as long as the CQEs are like the first, and counts them.
+    ///
+    /// # Safety
+    /// `cqe` must be the reader's next, and the stretch must have `max` entries from there.
+    #[inline(always)]
+    unsafe fn retire_run(
+        qp: &mut QueuePair,
+        mut cqe: Cqe,
+        reader: &mut Reader,
+        max: usize,
+        take: &mut impl FnMut(Completion),
+    ) -> usize {
+        let (kind, ledger) = (cqe.kind(), Self::ledger(qp));
+        let (first, mut oldest) = (ledger.retired(), ledger.oldest());
+        let end = first + max.min(ledger.run_len()) as u64;
+        while oldest.number != end {
+            // SAFETY: `end` keeps the run within the ledger's, and within the stretch.
+            unsafe {
+                take(Self::ledger(qp).pop_at(&mut oldest).complete(qp, cqe, reader));
+                if oldest.number == end {
+                    break;
+                }
+                let Some(next) = reader.peek_like(kind) else { break };
+                cqe = next;
             }
-            Some(self.send_succeeded(entry))
         }
+        (oldest.number - first) as usize
     }
 
     /// # Safety
-    /// As for [`CompletionRing::step`].
+    /// `cqe` must be the reader's next, and lie in the stretch.
     #[inline(always)]
-    unsafe fn retire_receive(&mut self, cqe: Cqe, ring: &mut CompletionRing) -> Option<Completion> {
-        if self.rq.ring.ledger.is_empty() {
-            return None;
+    unsafe fn complete(self, qp: &QueuePair, cqe: Cqe, reader: &mut Reader) -> Completion {
+        if self.owns(cqe) {
+            // SAFETY: the caller vouches for the stretch.
+            unsafe { reader.step() };
+        } else {
+            // Keeps this a branch: the next CQE's address must not wait for this one's counter.
+            cold_path();
         }
-        // SAFETY: the ledger is not empty, and the caller vouches for the step.
-        unsafe {
-            ring.step(cqe);
-            let entry = self.rq.ring.ledger.pop_unchecked();
-            Some(self.receive_succeeded(entry, cqe))
-        }
+        self.succeeded(qp, cqe)
+    }
+}
+
+impl Posted for send_queue::Entry {
+    #[inline(always)]
+    fn ledger(qp: &mut QueuePair) -> &mut Ledger<Self> {
+        &mut qp.sq.ledger
+    }
+
+    #[inline(always)]
+    fn owns(&self, cqe: Cqe) -> bool {
+        self.wqe_counter == cqe.wqe_counter()
+    }
+
+    #[inline(always)]
+    fn succeeded(self, qp: &QueuePair, _: Cqe) -> Completion {
+        qp.send_succeeded(self)
+    }
+}
+
+impl Posted for receive_queue::Entry {
+    #[inline(always)]
+    fn ledger(qp: &mut QueuePair) -> &mut Ledger<Self> {
+        &mut qp.rq.ring.ledger
+    }
+
+    #[inline(always)]
+    fn owns(&self, _: Cqe) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn succeeded(self, qp: &QueuePair, cqe: Cqe) -> Completion {
+        qp.receive_succeeded(self, cqe)
     }
 }

@@ -56,10 +56,10 @@ impl Poller {
         buffer: Buffer,
         tag: u64,
     ) -> Result<(), Refused<Buffer>> {
-        match self.receive_burst(qp) {
-            Ok(mut burst) => burst.post(buffer, tag),
-            Err(reason) => Err(Refused { reason, returned: buffer }),
-        }
+        let Some(qp) = self.qps.get_mut(qp.0) else {
+            return Err(Refused { reason: PostError::WrongQp, returned: buffer });
+        };
+        qp.rq.push(buffer, tag, true, &qp.state)
     }
 
     /// Starts a burst of receives.
@@ -103,7 +103,7 @@ impl ReceiveBurst<'_> {
     /// The reason, with the buffer. Those added before it stay posted.
     #[inline(always)]
     pub fn post(&mut self, buffer: Buffer, tag: u64) -> Result<(), Refused<Buffer>> {
-        self.qp.rq.push(buffer, tag, &self.qp.state)
+        self.qp.rq.push(buffer, tag, false, &self.qp.state)
     }
 }
 

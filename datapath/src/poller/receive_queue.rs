@@ -68,27 +68,29 @@ impl ReceiveQueue {
         (self.limit, self.plain_limit) = (0, 0);
     }
 
-    /// Writes the application's receive to the ring, without telling the device.
+    /// Writes the application's receive to the ring, and tells the device if it is the last.
     #[inline(always)]
     pub fn push(
         &mut self,
         buffer: Buffer,
         tag: u64,
+        is_last: bool,
         state: &QpState,
     ) -> Result<(), Refused<Buffer>> {
         if self.ring.ledger.len() < self.plain_limit && buffer.is_lone_of(self.pool) {
-            self.write(buffer, tag, 0);
+            self.write(buffer, tag, 0, is_last);
             return Ok(());
         }
-        self.push_unusual(buffer, tag, *state)
+        self.push_unusual(buffer, tag, is_last, *state)
     }
 
     /// Fills the queue from the pool. False if that ran out first.
     #[inline(always)]
     pub fn refill(&mut self, pool: &Rc<Pool>) -> bool {
         let room = u64::from(self.limit).saturating_sub(self.ring.ledger.len());
-        let is_full = (0..room)
-            .all(|_| pool.take().map(|buffer| self.write(buffer, 0, self.prefix_len)).is_some());
+        let is_full = (0..room).all(|_| {
+            pool.take().map(|buffer| self.write(buffer, 0, self.prefix_len, false)).is_some()
+        });
         self.ring.publish();
         is_full
     }
@@ -98,6 +100,7 @@ impl ReceiveQueue {
         &mut self,
         buffer: Buffer,
         tag: u64,
+        is_last: bool,
         state: QpState,
     ) -> Result<(), Refused<Buffer>> {
         let reason = if self.receives == Receives::Pooled {
@@ -117,14 +120,14 @@ impl ReceiveQueue {
         } else if self.ring.ledger.len() >= self.limit.into() {
             PostError::QueueFull
         } else {
-            self.write(buffer, tag, self.prefix_len);
+            self.write(buffer, tag, self.prefix_len, is_last);
             return Ok(());
         };
         Err(Refused { reason, returned: buffer })
     }
 
     #[inline(always)]
-    fn write(&mut self, buffer: Buffer, tag: u64, prefix_len: u32) {
+    fn write(&mut self, buffer: Buffer, tag: u64, prefix_len: u32, is_last: bool) {
         let iova = buffer.iova().get() - u64::from(prefix_len);
         let data = Data {
             len: (buffer.capacity() as u32 + prefix_len).into(),
@@ -132,6 +135,6 @@ impl ReceiveQueue {
             iova: iova.into(),
         };
         // SAFETY: every caller has compared the ledger with a limit, and none exceeds its capacity.
-        unsafe { self.ring.push(data, Entry { tag, buffer }) };
+        unsafe { self.ring.push(data, Entry { tag, buffer }, is_last) };
     }
 }

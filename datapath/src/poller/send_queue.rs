@@ -324,16 +324,24 @@ impl SendQueue {
     #[inline(always)]
     fn write(&mut self, request: Request, checked: Checked, doorbell: Option<&mut Doorbell>) {
         let Request { opcode, immediate, tag, remote, .. } = request;
-        let (number, first_psn, key) = (self.ledger.posted(), self.next_psn(), self.key);
-        let flags = match doorbell {
-            _ if checked.is_due_a_report => flag::CQ_UPDATE,
-            Some(_) => self.closing_flags,
-            None => self.usual_flags,
-        } | request.flags;
+        let (number, first_psn) = (self.ledger.posted(), self.next_psn());
+        let position = self.ledger.position(number);
         self.psn_offset += u64::from(checked.packets - 1);
+        let (bytes, buffer) = match request.payload {
+            Payload::Inline(bytes) => (bytes, None),
+            Payload::Buffer(buffer) => (&[][..], Some(buffer)),
+        };
+        let lone_iova = buffer.as_ref().filter(|_| !checked.is_scattered).map(Buffer::iova);
 
-        let slot = self.ledger.next_slot();
+        // The ledger comes first, which frees the registers that carry the WQE to the doorbell.
         let mut wqe = self.ring.begin();
+        let len = if opcode.is_atomic() { size_of::<u64>() as u32 } else { checked.len };
+        let wqe_counter = wqe.index();
+        let entry = Entry { tag, buffer, first_psn, len, wqe_counter, opcode, executed: false };
+        // SAFETY: both callers have compared the ledger with a limit, and none exceeds its capacity.
+        let entry = unsafe { self.ledger.push(entry) };
+
+        let data = |iova, len: u32| Data { len: len.into(), key: self.key, iova };
         if let Some(destination) = request.destination {
             wqe.address_vector(&destination.0);
         } else if !opcode.is_send() {
@@ -341,39 +349,23 @@ impl SendQueue {
         }
         if opcode.is_atomic() {
             wqe.atomic(request.swap_or_add, request.compare);
-            let iova = self.results.iova + 8 * self.ledger.position(number) as u64;
-            wqe.data(Data { len: 8u32.into(), key, iova: iova.into() });
+            wqe.data(data((self.results.iova + 8 * position as u64).into(), len));
+        } else if let Some(iova) = lone_iova {
+            wqe.data(data(iova, len));
+        } else if checked.is_scattered
+            && let Some(buffer) = &entry.buffer
+        {
+            buffer.parts().for_each(|(iova, len)| wqe.data(data(iova, len)));
+        } else {
+            // SAFETY: they are within `max_inline`, which the ring holds.
+            unsafe { wqe.inline(bytes) };
         }
-        let buffer = match request.payload {
-            Payload::Inline(bytes) => {
-                // SAFETY: they are within `max_inline`, which the ring holds.
-                unsafe { wqe.inline(bytes) };
-                None
-            }
-            Payload::Buffer(buffer) if checked.is_scattered => {
-                buffer
-                    .parts()
-                    .for_each(|(iova, len)| wqe.data(Data { len: len.into(), key, iova }));
-                Some(buffer)
-            }
-            Payload::Buffer(buffer) => {
-                wqe.data(Data { len: checked.len.into(), key, iova: buffer.iova() });
-                Some(buffer)
-            }
-        };
+        let flags = match doorbell {
+            _ if checked.is_due_a_report => flag::CQ_UPDATE,
+            Some(_) => self.closing_flags,
+            None => self.usual_flags,
+        } | request.flags;
         let written = wqe.finish(Control { opcode: opcode as u8, flags, immediate });
-        let len = if opcode.is_atomic() { size_of::<u64>() as u32 } else { checked.len };
-        let entry = Entry {
-            tag,
-            buffer,
-            first_psn,
-            len,
-            wqe_counter: written.index,
-            opcode,
-            executed: false,
-        };
-        // SAFETY: both callers have compared the ledger with a limit, and none exceeds its capacity.
-        unsafe { self.ledger.fill(slot, entry) };
         if let Some(doorbell) = doorbell {
             self.ring.ring(written, doorbell);
         }

@@ -28,6 +28,13 @@ pub(crate) struct CompletionRing {
     entries: u32,
 }
 
+/// A walk along the stretch, which can stay in registers. Dropping it gives the slots of the entries
+/// passed back to the device, so not even a panic leaves the CQ fuller than the ledgers say.
+pub(crate) struct Reader<'a> {
+    ring: &'a mut CompletionRing,
+    next: NonNull<Entry>,
+}
+
 /// The next entry, which the device has handed over. It must not be used after it has been passed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Cqe {
@@ -74,7 +81,7 @@ impl CompletionRing {
 
     /// Begins a stretch of up to `len` entries, after wrapping round if need be.
     pub fn allow(&mut self, len: u32) {
-        let consumed = record::CONSUMER_INDEX.place(self.consumed());
+        let consumed = self.consumed();
         let index = consumed & (self.entries - 1);
         self.parity = u8::from(consumed & self.entries != 0);
         // SAFETY: both lie in the ring, or at its end.
@@ -103,18 +110,7 @@ impl CompletionRing {
             return None;
         }
         // SAFETY: the stretch lies in the ring.
-        unsafe { self.peek_if(|last_byte| (last_byte ^ self.parity) & (NOT_SUCCESS | OWNER) == 0) }
-    }
-
-    /// The next entry, if it is of this kind.
-    ///
-    /// # Safety
-    /// The stretch must not be over.
-    #[inline(always)]
-    pub unsafe fn peek_like(&self, kind: Kind) -> Option<Cqe> {
-        // SAFETY: the caller vouches for it.
-        let cqe = unsafe { self.peek_if(|last_byte| last_byte == kind.last_byte) }?;
-        Some(Cqe { last_byte: kind.last_byte, ..cqe }).filter(|cqe| cqe.kind() == kind)
+        unsafe { self.success_at(self.next) }
     }
 
     /// The next entry, if it is there, whether or not it lies in the stretch.
@@ -124,31 +120,15 @@ impl CompletionRing {
             self.allow(0);
         }
         // SAFETY: it lies in the stretch, or has just been wrapped round.
-        unsafe { self.peek_if(|last_byte| last_byte & OWNER == self.parity) }
+        unsafe { Cqe::read_if(self.next, |last_byte| last_byte & OWNER == self.parity) }
             .filter(|cqe| cqe.opcode() != opcode::INVALID)
     }
 
-    /// # Safety
-    /// `next` must not be the ring's end.
+    /// Starts a walk at `next`, which a peek has just given.
     #[inline(always)]
-    unsafe fn peek_if(&self, is_wanted: impl FnOnce(u8) -> bool) -> Option<Cqe> {
-        let entry = self.next;
-        // SAFETY: the caller vouches for it.
-        let last_byte = unsafe { entry.cast::<u8>().add(cqe64::LEN - 1).read_volatile() };
-        is_wanted(last_byte).then(|| {
-            barrier::after_device();
-            Cqe { entry, last_byte }
-        })
-    }
-
-    /// Moves past `cqe`.
-    ///
-    /// # Safety
-    /// It must lie in the stretch.
-    #[inline(always)]
-    pub unsafe fn step(&mut self, cqe: Cqe) {
-        // SAFETY: at worst this is the stretch's end.
-        self.next = unsafe { cqe.entry.add(1) };
+    pub fn read_from(&mut self, next: Cqe) -> Reader<'_> {
+        debug_assert!(next.entry == self.next);
+        Reader { next: next.entry, ring: self }
     }
 
     /// Moves past the entry that [`Self::peek`] gave, gives its slot back, and ends the stretch.
@@ -156,26 +136,82 @@ impl CompletionRing {
         self.allow(1);
         assert!(cqe.entry == self.next);
         // SAFETY: it is the stretch's one entry.
-        unsafe { self.step(cqe) };
-        self.publish();
+        unsafe { self.read_from(cqe).step() };
     }
 
-    /// Gives the slots of the entries passed back to the device.
+    /// # Safety
+    /// The entry must lie in the stretch.
     #[inline(always)]
-    pub fn publish(&mut self) {
-        let (record, consumed) = (self.record, record::CONSUMER_INDEX.place(self.consumed()));
-        barrier::after_device();
-        // SAFETY: the record is valid by `new`'s contract.
-        unsafe { record.write_volatile(consumed.to_be()) };
+    unsafe fn success_at(&self, entry: NonNull<Entry>) -> Option<Cqe> {
+        let is_success = |last_byte: u8| (last_byte ^ self.parity) & (NOT_SUCCESS | OWNER) == 0;
+        // SAFETY: the stretch lies in the ring.
+        unsafe { Cqe::read_if(entry, is_success) }
     }
 
     #[inline(always)]
     fn consumed(&self) -> u32 {
-        (self.next.addr().get().wrapping_sub(self.origin) / cqe64::LEN) as u32
+        let count = self.next.addr().get().wrapping_sub(self.origin) / cqe64::LEN;
+        record::CONSUMER_INDEX.place(count as u32)
+    }
+}
+
+impl Reader<'_> {
+    /// The next entry, if it is there and is a success.
+    ///
+    /// # Safety
+    /// The stretch must not be over.
+    #[inline(always)]
+    pub unsafe fn peek_success(&self) -> Option<Cqe> {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.ring.success_at(self.next) }
+    }
+
+    /// The next entry, if it is of this kind.
+    ///
+    /// # Safety
+    /// The stretch must not be over.
+    #[inline(always)]
+    pub unsafe fn peek_like(&self, kind: Kind) -> Option<Cqe> {
+        // SAFETY: the caller vouches for it.
+        let cqe = unsafe { Cqe::read_if(self.next, |last_byte| last_byte == kind.last_byte) }?;
+        Some(Cqe { last_byte: kind.last_byte, ..cqe }).filter(|cqe| cqe.kind() == kind)
+    }
+
+    /// Moves past the next entry.
+    ///
+    /// # Safety
+    /// The stretch must not be over.
+    #[inline(always)]
+    pub unsafe fn step(&mut self) {
+        // SAFETY: at worst this is the stretch's end.
+        self.next = unsafe { self.next.add(1) };
+    }
+}
+
+impl Drop for Reader<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.ring.next = self.next;
+        let (record, consumed) = (self.ring.record, self.ring.consumed());
+        barrier::after_device();
+        // SAFETY: the record is valid by the ring's contract.
+        unsafe { record.write_volatile(consumed.to_be()) };
     }
 }
 
 impl Cqe {
+    /// # Safety
+    /// The entry must lie in a ring.
+    #[inline(always)]
+    unsafe fn read_if(entry: NonNull<Entry>, is_wanted: impl FnOnce(u8) -> bool) -> Option<Self> {
+        // SAFETY: the caller vouches for it.
+        let last_byte = unsafe { entry.cast::<u8>().add(cqe64::LEN - 1).read_volatile() };
+        is_wanted(last_byte).then(|| {
+            barrier::after_device();
+            Self { entry, last_byte }
+        })
+    }
+
     /// An `mlx5::cqe::opcode`.
     #[inline(always)]
     pub fn opcode(self) -> u8 {

@@ -11,9 +11,10 @@ pub(crate) struct Ledger<T> {
     retired: u64,
 }
 
-pub(crate) struct Slot<T> {
-    number: u64,
-    place: *mut MaybeUninit<T>,
+/// The oldest entry's number and place, which a loop can keep in registers.
+pub(crate) struct Oldest<T> {
+    pub number: u64,
+    place: *const MaybeUninit<T>,
 }
 
 impl<T> Ledger<T> {
@@ -60,48 +61,52 @@ impl<T> Ledger<T> {
         (self.posted, self.retired) = (0, 0);
     }
 
-    /// Where the next entry goes. Asking early spares the loads that stores to a ring would force.
-    #[inline(always)]
-    pub fn next_slot(&mut self) -> Slot<T> {
-        // SAFETY: the position is reduced to the table.
-        Slot {
-            number: self.posted,
-            place: unsafe { self.entries.as_mut_ptr().add(self.position(self.posted)) },
-        }
-    }
-
-    /// # Safety
-    /// The ledger must not be full, and must not have been touched since it gave `slot`.
-    #[inline(always)]
-    pub unsafe fn fill(&mut self, slot: Slot<T>, entry: T) {
-        debug_assert!(self.len() <= self.mask as u64 && slot.number == self.posted);
-        // SAFETY: the place lies in the table, and holds nothing.
-        unsafe { slot.place.write(MaybeUninit::new(entry)) };
-        self.posted = slot.number + 1;
-    }
-
     /// # Safety
     /// The ledger must not be full.
     #[inline(always)]
-    pub unsafe fn push(&mut self, entry: T) {
-        let slot = self.next_slot();
-        // SAFETY: the slot is fresh, and the caller vouches for the room.
-        unsafe { self.fill(slot, entry) };
+    pub unsafe fn push(&mut self, entry: T) -> &T {
+        debug_assert!(self.len() <= self.mask as u64);
+        let (number, position) = (self.posted, self.position(self.posted));
+        // SAFETY: the position is reduced to the table.
+        let entry = unsafe { self.entries.get_unchecked_mut(position) }.write(entry);
+        self.posted = number + 1;
+        entry
     }
 
-    pub fn pop(&mut self) -> Option<T> {
-        // SAFETY: it is not empty.
-        (!self.is_empty()).then(|| unsafe { self.pop_unchecked() })
-    }
-
-    /// # Safety
-    /// The ledger must not be empty.
     #[inline(always)]
-    pub unsafe fn pop_unchecked(&mut self) -> T {
-        let retired = self.retired;
-        self.retired = retired + 1;
+    pub fn pop(&mut self) -> Option<T> {
+        // SAFETY: a ledger that is not empty has a run of at least one.
+        (!self.is_empty()).then(|| unsafe { self.pop_at(&mut self.oldest()) })
+    }
+
+    /// How many of the oldest entries lie side by side.
+    #[inline(always)]
+    pub fn run_len(&self) -> usize {
+        (self.len() as usize).min(self.mask + 1 - self.position(self.retired))
+    }
+
+    #[inline(always)]
+    pub fn oldest(&self) -> Oldest<T> {
+        // SAFETY: the position is reduced to the table.
+        let place = unsafe { self.entries.as_ptr().add(self.position(self.retired)) };
+        Oldest { number: self.retired, place }
+    }
+
+    /// Takes the oldest entry, and moves `oldest` on to the next.
+    ///
+    /// # Safety
+    /// Since the ledger gave `oldest`, only this may have changed it, and no more often than
+    /// [`Self::run_len`] then allowed.
+    #[inline(always)]
+    pub unsafe fn pop_at(&mut self, oldest: &mut Oldest<T>) -> T {
+        debug_assert!(oldest.number == self.retired && !self.is_empty());
+        let Oldest { number, place } = *oldest;
+        self.retired = number + 1;
         // SAFETY: the entry was initialised, and no longer counts as such.
-        unsafe { self.entries.get_unchecked(self.position(retired)).assume_init_read() }
+        unsafe {
+            *oldest = Oldest { number: number + 1, place: place.add(1) };
+            place.read().assume_init()
+        }
     }
 
     /// The entry that has `index` older ones before it.
@@ -143,7 +148,7 @@ mod tests {
             (ledger.posted, ledger.retired) = (start, start);
             for round in 0..3 {
                 // SAFETY: three entries fit.
-                (0..3).for_each(|n| unsafe { ledger.push(round * 3 + n) });
+                (0..3).for_each(|n| _ = unsafe { ledger.push(round * 3 + n) });
                 assert_eq!(ledger.len(), 3);
                 assert!(ledger.iter().copied().eq(round * 3..round * 3 + 3));
                 assert!(std::iter::from_fn(|| ledger.pop()).eq(round * 3..round * 3 + 3));
@@ -156,7 +161,7 @@ mod tests {
         let witness = Rc::new(());
         let mut ledger = Ledger::new(4);
         // SAFETY: three entries fit.
-        (0..3).for_each(|_| unsafe { ledger.push(witness.clone()) });
+        (0..3).for_each(|_| _ = unsafe { ledger.push(witness.clone()) });
         drop(ledger.pop());
         assert_eq!(Rc::strong_count(&witness), 3);
         drop(ledger);

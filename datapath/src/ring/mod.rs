@@ -12,7 +12,7 @@ mod ledger;
 mod receive;
 mod send;
 
-pub(crate) use completion::{CompletionRing, Cqe};
+pub(crate) use completion::{CompletionRing, Cqe, Reader};
 pub(crate) use doorbell::Doorbell;
 pub use doorbell::DoorbellMode;
 pub(crate) use ledger::Ledger;

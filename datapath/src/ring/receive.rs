@@ -29,24 +29,34 @@ impl<T> ReceiveRing<T> {
         self.publish();
     }
 
+    /// Adds a receive, and publishes the ring if it is the last for now.
+    ///
     /// # Safety
     /// The ledger must not be full.
     #[inline(always)]
-    pub unsafe fn push(&mut self, data: Data, entry: T) {
+    pub unsafe fn push(&mut self, data: Data, entry: T, is_last: bool) {
+        let number = self.ledger.posted();
         // SAFETY: the position is reduced to the ring, and the caller vouches for the room.
         unsafe {
-            let wqe = self.ring.add(self.ledger.position(self.ledger.posted()));
+            let wqe = self.ring.add(self.ledger.position(number));
             self.ledger.push(entry);
             wqe.write(data);
+        }
+        if is_last {
+            self.publish_count(number + 1);
         }
     }
 
     /// Hands the device what has been pushed. A receive queue has no doorbell.
     #[inline(always)]
     pub fn publish(&mut self) {
-        let (record, posted) = (self.record, u32::from(self.ledger.posted() as u16));
+        self.publish_count(self.ledger.posted());
+    }
+
+    #[inline(always)]
+    fn publish_count(&mut self, posted: u64) {
         barrier::before_device();
         // SAFETY: the record is valid by `new`'s contract.
-        unsafe { record.write_volatile(posted.to_be()) };
+        unsafe { self.record.write_volatile(u32::from(posted as u16).to_be()) };
     }
 }

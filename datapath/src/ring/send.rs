@@ -155,6 +155,12 @@ impl SendRing {
 }
 
 impl Wqe<'_> {
+    /// The count of blocks before it, as its CQE will give it.
+    #[inline(always)]
+    pub fn index(&self) -> u16 {
+        self.written as u16
+    }
+
     #[inline(always)]
     pub fn remote(&mut self, address: u64, key: u32) {
         self.push([address, u64::from(key) << 32].map(u64::to_be));
@@ -216,8 +222,8 @@ impl Wqe<'_> {
 
     #[inline(always)]
     pub fn finish(self, Control { opcode, flags, immediate }: Control) -> Written {
+        let index = self.index();
         let Self { ring, written, first_block, segments } = self;
-        let index = written as u16;
         let fixed = u64::from(control::OPCODE.place(opcode.into())) << 32
             | u64::from(control::DS.place(segments));
         let first = ring.qp_word

@@ -3,6 +3,7 @@
 #![cfg(feature = "soft")]
 
 mod allocation;
+mod batches;
 mod datagrams;
 mod disorder;
 mod failures;
