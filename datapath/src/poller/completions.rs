@@ -208,7 +208,8 @@ trait Posted: Sized {
     /// Retires up to `max` entries, for as long as the CQEs are like the first, and counts them.
     ///
     /// # Safety
-    /// `cqe` must be the reader's next, and the stretch must have `max` entries from there.
+    /// `cqe` must be the reader's next, and the stretch must have `max` entries from there, at
+    /// least one.
     #[inline(always)]
     unsafe fn retire_run(
         qp: &mut QueuePair,
@@ -218,9 +219,12 @@ trait Posted: Sized {
         take: &mut impl FnMut(Completion),
     ) -> usize {
         let (kind, ledger) = (cqe.kind(), Self::ledger(qp));
+        if ledger.is_empty() {
+            return 0;
+        }
         let (first, mut oldest) = (ledger.retired(), ledger.oldest());
         let end = first + max.min(ledger.run_len()) as u64;
-        while oldest.number != end {
+        loop {
             // SAFETY: `end` keeps the run within the ledger's, and within the stretch.
             unsafe {
                 take(Self::ledger(qp).pop_at(&mut oldest).complete(qp, cqe, reader));
@@ -231,7 +235,7 @@ trait Posted: Sized {
                 cqe = next;
             }
         }
-        (oldest.number - first) as usize
+        (Self::ledger(qp).retired() - first) as usize
     }
 
     /// # Safety

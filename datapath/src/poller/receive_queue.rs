@@ -11,7 +11,7 @@ use super::QpState;
 use super::config::{QpConfig, Receives, Service};
 use crate::buffer::{Buffer, Pool};
 use crate::error::{PostError, Refused};
-use crate::ring::{Data, ReceiveRing, Swapped};
+use crate::ring::{Data, Key, ReceiveRing};
 
 /// A receive that has not completed.
 pub(super) struct Entry {
@@ -29,7 +29,7 @@ pub(super) struct ReceiveQueue {
     pub prefix_len: u32,
     /// The opcode of a CQE that says nothing but a length, if this queue can have such.
     pub plain_opcode: u8,
-    key: Swapped<u32>,
+    key: Key,
     pool: *const Pool,
     depth: u32,
     receives: Receives,
@@ -129,11 +129,8 @@ impl ReceiveQueue {
     #[inline(always)]
     fn write(&mut self, buffer: Buffer, tag: u64, prefix_len: u32, is_last: bool) {
         let iova = buffer.iova().get() - u64::from(prefix_len);
-        let data = Data {
-            len: (buffer.capacity() as u32 + prefix_len).into(),
-            key: self.key,
-            iova: iova.into(),
-        };
+        let data =
+            Data { len: buffer.capacity() as u32 + prefix_len, key: self.key, iova: iova.into() };
         // SAFETY: every caller has compared the ledger with a limit, and none exceeds its capacity.
         unsafe { self.ring.push(data, Entry { tag, buffer }, is_last) };
     }

@@ -1,6 +1,7 @@
 //! Keeping pooled receive queues full. The work follows the QPs that have received, not all QPs.
 
 use std::collections::VecDeque;
+use std::hint::cold_path;
 
 use super::Poller;
 use super::queue_pair::QueuePair;
@@ -27,6 +28,7 @@ impl Hungry {
     #[inline(always)]
     pub fn note(&mut self, qp: &mut QueuePair, position: u32) {
         if qp.asks_for_buffers {
+            cold_path();
             qp.asks_for_buffers = false;
             qp.next_hungry = std::mem::replace(&mut self.newest, position);
         }

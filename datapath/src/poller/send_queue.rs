@@ -8,7 +8,6 @@
 use std::hint::cold_path;
 use std::ptr::NonNull;
 
-use mlx5::wqe::flag;
 use wire::Psn;
 
 use super::QpState;
@@ -18,7 +17,7 @@ use crate::completion::Opcode;
 use crate::driver::{Attributes, random};
 use crate::error::{PostError, Refused};
 use crate::request::{Payload, Request};
-use crate::ring::{Control, Data, Doorbell, Ledger, SendRing, Swapped};
+use crate::ring::{Control, Data, Doorbell, Flags, Key, Ledger, SendRing};
 
 /// No long request starts with more PSNs than this outstanding. It adds at most 2²², so they stay
 /// within half their circle, and a 24-bit PSN from the peer has only one meaning.
@@ -81,9 +80,9 @@ pub(super) struct SendQueue {
     /// A request is signalled if its number has all these bits.
     signal_mask: u64,
     /// The flags of every request, and of the last before a doorbell.
-    usual_flags: u8,
-    closing_flags: u8,
-    key: Swapped<u32>,
+    usual_flags: Flags,
+    closing_flags: Flags,
+    key: Key,
     pool: *const Pool,
     mtu: u32,
     /// The longest inline payload that is also one packet.
@@ -123,10 +122,11 @@ impl SendQueue {
         config: &QpConfig,
         device: &Attributes,
     ) -> Self {
+        let (plain, signalled) = (Flags::NONE, Flags::SIGNALLED);
         let (signal_mask, usual_flags, closing_flags) = match config.signalling {
-            Signalling::LastOfBurst => (u64::MAX, 0, flag::CQ_UPDATE),
-            Signalling::Every(1) => (u64::MAX, flag::CQ_UPDATE, flag::CQ_UPDATE),
-            Signalling::Every(interval) => (u64::from(interval) - 1, 0, 0),
+            Signalling::LastOfBurst => (u64::MAX, plain, signalled),
+            Signalling::Every(1) => (u64::MAX, signalled, signalled),
+            Signalling::Every(interval) => (u64::from(interval) - 1, plain, plain),
         };
         Self {
             ring,
@@ -341,7 +341,7 @@ impl SendQueue {
         // SAFETY: both callers have compared the ledger with a limit, and none exceeds its capacity.
         let entry = unsafe { self.ledger.push(entry) };
 
-        let data = |iova, len: u32| Data { len: len.into(), key: self.key, iova };
+        let data = |iova, len| Data { len, key: self.key, iova };
         if let Some(destination) = request.destination {
             wqe.address_vector(&destination.0);
         } else if !opcode.is_send() {
@@ -361,10 +361,11 @@ impl SendQueue {
             unsafe { wqe.inline(bytes) };
         }
         let flags = match doorbell {
-            _ if checked.is_due_a_report => flag::CQ_UPDATE,
+            _ if checked.is_due_a_report => Flags::SIGNALLED,
             Some(_) => self.closing_flags,
             None => self.usual_flags,
-        } | request.flags;
+        }
+        .with(request.flags);
         let written = wqe.finish(Control { opcode: opcode as u8, flags, immediate });
         if let Some(doorbell) = doorbell {
             self.ring.ring(written, doorbell);

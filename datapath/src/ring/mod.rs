@@ -17,7 +17,7 @@ pub(crate) use doorbell::Doorbell;
 pub use doorbell::DoorbellMode;
 pub(crate) use ledger::Ledger;
 pub(crate) use receive::ReceiveRing;
-pub(crate) use send::{Control, SendRing, inline_segments};
+pub(crate) use send::{Control, Flags, SendRing, inline_segments};
 
 use std::ptr::NonNull;
 
@@ -38,13 +38,6 @@ pub(crate) struct RingMemory {
 #[derive(Clone, Copy)]
 pub(crate) struct Swapped<T>(T);
 
-impl From<u32> for Swapped<u32> {
-    #[inline(always)]
-    fn from(value: u32) -> Self {
-        Self(value.to_be())
-    }
-}
-
 impl From<u64> for Swapped<u64> {
     #[inline(always)]
     fn from(value: u64) -> Self {
@@ -59,12 +52,21 @@ impl Swapped<u64> {
     }
 }
 
+/// A memory key, where it lies in a data segment's first word.
+#[derive(Clone, Copy)]
+pub(crate) struct Key(u64);
+
+impl From<u32> for Key {
+    fn from(key: u32) -> Self {
+        Self(u64::from(key).to_be())
+    }
+}
+
 /// Local memory, as a data segment names it. The length must not be zero, which would mean 2 GiB.
 #[derive(Clone, Copy)]
-#[repr(C)]
 pub(crate) struct Data {
-    pub len: Swapped<u32>,
-    pub key: Swapped<u32>,
+    pub len: u32,
+    pub key: Key,
     pub iova: Swapped<u64>,
 }
 
@@ -72,7 +74,7 @@ impl Data {
     /// As it lies in memory.
     #[inline(always)]
     fn words(self) -> [u64; 2] {
-        [u64::from(self.len.0) | u64::from(self.key.0) << 32, self.iova.0]
+        [u64::from(self.len.to_be()) | self.key.0, self.iova.0]
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Data, Ledger, RingMemory, barrier};
 
 pub(crate) struct ReceiveRing<T> {
     pub ledger: Ledger<T>,
-    ring: NonNull<Data>,
+    ring: NonNull<[u64; 2]>,
     record: NonNull<u32>,
 }
 
@@ -40,7 +40,7 @@ impl<T> ReceiveRing<T> {
         unsafe {
             let wqe = self.ring.add(self.ledger.position(number));
             self.ledger.push(entry);
-            wqe.write(data);
+            wqe.write(data.words());
         }
         if is_last {
             self.publish_count(number + 1);

@@ -19,11 +19,31 @@ pub(crate) const fn inline_segments(len: usize) -> u32 {
     if len == 0 { 0 } else { (inline::LEN + len).div_ceil(SEGMENT) as u32 }
 }
 
+/// The control segment's second word, as it lies in memory, with nothing in it but flags.
+#[derive(Clone, Copy)]
+pub(crate) struct Flags(u64);
+
+impl Flags {
+    pub const NONE: Self = Self::new(0);
+    pub const SIGNALLED: Self = Self::new(flag::CQ_UPDATE);
+
+    /// From `mlx5::wqe::flag`s.
+    #[inline(always)]
+    const fn new(flags: u8) -> Self {
+        Self(((control::FM_CE_SE.place(flags as u32) as u64) << 32).to_be())
+    }
+
+    #[inline(always)]
+    pub fn with(self, flags: u8) -> Self {
+        Self(self.0 | Self::new(flags).0)
+    }
+}
+
 /// What starts a WQE.
 #[derive(Clone, Copy)]
 pub(crate) struct Control {
     pub opcode: u8,
-    pub flags: u8,
+    pub flags: Flags,
     pub immediate: u32,
 }
 
@@ -86,11 +106,11 @@ impl SendRing {
 
     /// Rings for a burst that ends with the WQE at `index`, after adding `flags` to that.
     #[inline(always)]
-    pub fn ring_burst(&mut self, index: u16, flags: u8, is_lone: bool, doorbell: &mut Doorbell) {
+    pub fn ring_burst(&mut self, index: u16, flags: Flags, is_lone: bool, doorbell: &mut Doorbell) {
         let block = self.block(index);
         // SAFETY: the block is reduced to the ring.
         unsafe {
-            block.add(1).write(block.add(1).read() | flags_word(flags));
+            block.add(1).write(block.add(1).read() | flags.0);
             if is_lone {
                 let blocks = (self.written as u16).wrapping_sub(index);
                 return self
@@ -103,7 +123,7 @@ impl SendRing {
 
     pub fn is_signalled(&self, index: u16) -> bool {
         // SAFETY: the word lies in the WQE's first block.
-        unsafe { self.block(index).add(1).read() & flags_word(flag::CQ_UPDATE) != 0 }
+        unsafe { self.block(index).add(1).read() & Flags::SIGNALLED.0 != 0 }
     }
 
     /// Hands the device the newest WQE, by BlueFlame if it can.
@@ -127,9 +147,9 @@ impl SendRing {
     /// Posts a NOP that asks for a completion in its BlueFlame copy, and in the ring only if
     /// `signalled`. A completion for an unsignalled one proves that the copy arrived whole.
     pub fn post_probe(&mut self, signalled: bool, doorbell: &mut Doorbell) -> u16 {
-        let flags = if signalled { flag::CQ_UPDATE } else { 0 };
+        let flags = if signalled { Flags::SIGNALLED } else { Flags::NONE };
         let mut nop = self.begin().finish(Control { opcode: opcode::NOP, flags, immediate: 0 });
-        nop.first_block[1] = flags_word(flag::CQ_UPDATE);
+        nop.first_block[1] = Flags::SIGNALLED.0;
         self.ring(nop, doorbell);
         nop.index
     }
@@ -233,7 +253,7 @@ impl Wqe<'_> {
         let words = first_block.cast::<u64>();
         // SAFETY: every word lies in the first block.
         let first_block = unsafe {
-            words.cast().write([first, flags_word(flags) | u64::from(immediate).to_be()]);
+            words.cast().write([first, flags.0 | u64::from(immediate).to_be()]);
             array::from_fn(
                 |word| if word < 2 * segments as usize { words.add(word).read() } else { 0 },
             )
@@ -259,10 +279,4 @@ impl Wqe<'_> {
             false => self.ring.byte(self.written as usize * BLOCK + offset),
         }
     }
-}
-
-/// The control segment's second word, as it lies in memory, with nothing in it but `flags`.
-#[inline(always)]
-fn flags_word(flags: u8) -> u64 {
-    (u64::from(control::FM_CE_SE.place(flags.into())) << 32).to_be()
 }
