@@ -24,11 +24,27 @@ pub unsafe fn copy(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
 
     // SAFETY: each arm stays within `len` bytes, which the caller vouches for.
     unsafe {
-        match len {
-            8..=16 => ends::<u64>(from, to, len),
-            17..=32 => ends::<u128>(from, to, len),
-            _ => from.copy_to_nonoverlapping(to, len),
+        if (8..=16).contains(&len) {
+            ends::<u64>(from, to, len)
+        } else if (17..=32).contains(&len) {
+            ends::<u128>(from, to, len)
+        } else {
+            // Keeps the cost of saving registers for the call off the small sizes.
+            std::hint::cold_path();
+            from.copy_to_nonoverlapping(to, len)
         }
+    }
+}
+
+/// Starts fetching the cache line at `address`, which need not be valid, for a load that is coming.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch is only a hint, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
 

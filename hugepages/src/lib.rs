@@ -21,7 +21,7 @@ mod iova;
 mod page;
 mod region;
 
-pub use copy::{copy, prefetch_for_write};
+pub use copy::{copy, prefetch, prefetch_for_write};
 pub use error::Error;
 pub use fork::ForkGuard;
 pub use host::Host;

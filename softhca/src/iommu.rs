@@ -181,11 +181,25 @@ impl Pages {
     /// A copy of the WQE segment that holds byte `offset`.
     #[inline(always)]
     pub fn segment(&self, offset: usize) -> [u8; SEGMENT] {
-        let words = self.at(offset & !(SEGMENT - 1)).cast::<u64>();
         // SAFETY: a segment is aligned, and so never crosses a page.
-        let words = [0, 1].map(|word| unsafe { words.add(word).read_volatile() }.to_ne_bytes());
-        std::array::from_fn(|byte| words[byte / 8][byte % 8])
+        unsafe { read_segment(self.at(offset & !(SEGMENT - 1))) }
     }
+}
+
+/// Reads each word once, so that it cannot change between being checked and being used.
+///
+/// # Safety
+/// `address` must be that of a segment in pinned [`Pages`].
+#[inline(always)]
+pub(crate) unsafe fn read_segment(address: NonNull<u8>) -> [u8; SEGMENT] {
+    let mut segment = [0; SEGMENT];
+    // SAFETY: a segment is mapped and aligned. Each kind has these three fields, or parts of them.
+    unsafe {
+        segment[..4].copy_from_slice(&address.cast::<u32>().read_volatile().to_ne_bytes());
+        segment[4..8].copy_from_slice(&address.add(4).cast::<u32>().read_volatile().to_ne_bytes());
+        segment[8..].copy_from_slice(&address.add(8).cast::<u64>().read_volatile().to_ne_bytes());
+    }
+    segment
 }
 
 /// The two words through which a driver tells how far it has got with a queue.

@@ -191,12 +191,19 @@ impl Headers {
 
     #[inline(always)]
     fn word(&self, offset: usize) -> u32 {
-        u32::from_be_bytes(std::array::from_fn(|i| self.0[offset + i]))
+        u32::from_be_bytes(self.field(offset))
     }
 
     #[inline(always)]
     fn quad(&self, offset: usize) -> u64 {
-        u64::from_be_bytes(std::array::from_fn(|i| self.0[offset + i]))
+        u64::from_be_bytes(self.field(offset))
+    }
+
+    #[inline(always)]
+    fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
+        let mut field = [0; N];
+        field.copy_from_slice(&self.0[offset..][..N]);
+        field
     }
 }
 

@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use spinverbs::{Completion, Poller};
+
 use super::end::{End, Wait};
 use super::mode::{Loop, Mode};
 use super::plan::{Limit, Op};
@@ -58,16 +60,13 @@ fn stretch<M: Mode>(end: &mut End, first: u64, limit: Limit) -> Result<(u64, Dur
             posted = next;
         }
         // No more than a burst's worth, so that the queue is filled again before it runs dry.
-        let (before, enough) = (retired, posted.min(retired + burst_len));
-        while retired < enough {
-            let Some(completion) = end.poller.poll() else { break };
-            end.source.retire::<M>(completion)?;
-            retired += 1;
-        }
-        if retired == before {
+        let retire = |completion| end.source.retire::<M>(completion);
+        let taken = poll_some(end.poller, burst_len, retire)?;
+        if taken == 0 {
             end.idle(&mut wait)?;
             continue;
         }
+        retired += taken;
         wait = Wait::default();
         if posted >= next_reading {
             end.go_on()?;
@@ -80,6 +79,27 @@ fn stretch<M: Mode>(end: &mut End, first: u64, limit: Limit) -> Result<(u64, Dur
     Ok((retired - first, start.elapsed()))
 }
 
+/// Hands `take` up to `most` completions, and counts them. Its first error is the result.
+#[inline(always)]
+fn poll_some(
+    poller: &mut Poller,
+    most: u64,
+    mut take: impl FnMut(Completion) -> Result<()>,
+) -> Result<u64> {
+    let mut failure = None;
+    let taken = poller.poll_batch(
+        most as usize,
+        #[inline(always)]
+        |completion| {
+            if let Err(error) = take(completion) {
+                std::hint::cold_path();
+                failure.get_or_insert(error);
+            }
+        },
+    );
+    failure.map_or(Ok(taken as u64), Err)
+}
+
 impl Loop for Drain<'_, '_> {
     type Output = Result<u64>;
 
@@ -87,15 +107,18 @@ impl Loop for Drain<'_, '_> {
         let (end, mut arrived, mut wait) = (self.0, 0, Wait::default());
         loop {
             let before = arrived;
-            while let Some(completion) = end.poller.poll() {
+            // A WRITE's receive is posted again by hand, which frees its slot; see `Plan::slots`.
+            let (most, mut used) = (if M::OP == Op::Write { 1 } else { u64::MAX }, None);
+            poll_some(end.poller, most, |completion| {
                 end.sink.check::<M>(arrived, &completion)?;
                 arrived += 1;
-                // Posting the receive again is what frees the slot; see `Plan::slots`.
-                if M::OP == Op::Write
-                    && let Some(buffer) = completion.into_buffer()
-                {
-                    end.poller.post_receive(end.qp, buffer, 0)?;
+                if M::OP == Op::Write {
+                    used = completion.into_buffer();
                 }
+                Ok(())
+            })?;
+            if let Some(buffer) = used {
+                end.poller.post_receive(end.qp, buffer, 0)?;
             }
             if arrived != before {
                 wait = Wait::default();

@@ -92,7 +92,7 @@ fn a_write_changes_exactly_its_bytes() {
                 let told = pair.received();
                 assert_eq!((told.opcode(), told.tag()), (Opcode::RemoteWrite, 5));
                 assert_eq!((told.immediate(), told.byte_len()), (immediate, bytes.len()));
-                assert_eq!(told.bytes(), []);
+                assert_eq!(told.bytes(), b"");
             } else {
                 let done = pair.perform(Request::write(target, payload));
                 assert_eq!((done.opcode(), done.byte_len()), (Opcode::Write, bytes.len()));

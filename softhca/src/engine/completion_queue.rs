@@ -50,6 +50,7 @@ pub(super) struct CompletionQueue {
     memory: Pages,
     record: Record,
     log_size: u32,
+    byte_mask: usize,
     produced: u32,
     /// How far the driver was last seen to have made room.
     limit: u32,
@@ -66,6 +67,7 @@ impl CompletionQueue {
             memory,
             record,
             log_size,
+            byte_mask: (cqe64::LEN << log_size) - 1,
             produced: 0,
             limit: 0,
             ignore_overrun,
@@ -91,8 +93,7 @@ impl CompletionQueue {
         if self.produced == self.limit && !self.look_for_room() {
             return false;
         }
-        let entry =
-            self.memory.at((self.produced as usize & ((1 << self.log_size) - 1)) * cqe64::LEN);
+        let entry = self.memory.at((self.produced as usize * cqe64::LEN) & self.byte_mask);
         let pair = |high: u32, low: u32| (u64::from(high) << 32 | u64::from(low)).to_be();
         let last = cqe64::WQE_COUNTER.place(cqe.wqe_counter.into())
             | cqe64::OPCODE.place(cqe.opcode.into())
@@ -118,7 +119,7 @@ impl CompletionQueue {
         true
     }
 
-    #[inline(never)]
+    #[cold]
     fn look_for_room(&mut self) -> bool {
         let size = 1u32 << self.log_size;
         let unread =

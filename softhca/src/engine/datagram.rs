@@ -14,7 +14,7 @@ use super::host::Host;
 use super::order::Service;
 use super::queue_pair::{QUANTUM, QueuePair};
 use super::send_queue::Wqe;
-use crate::link::{Lane, Link, Outlet, Payload, Peer, Unsent};
+use crate::link::{Lane, Link, Outlet, Payload, Unsent};
 use crate::transport::Fault;
 
 /// UDP, BTH, DETH and ICRC.
@@ -46,7 +46,7 @@ impl QueuePair {
     }
 
     fn send_datagram(&mut self, link: &mut impl Link, host: &mut Host) -> Result<(), Unsent> {
-        let wqe = self.sq.fetch(self.sq.next, Service::Ud).map_err(Unsent::Fault)?;
+        let wqe = self.sq.fetch(self.sq.next(), Service::Ud).map_err(Unsent::Fault)?;
         if wqe.control.token.opcode != opcode::NOP {
             self.emit_datagram(&wqe, link, host)?;
             self.send_psn += 1;
@@ -82,7 +82,7 @@ impl QueuePair {
         let deth =
             Deth { q_key: q_key.unwrap_or(self.context.q_key), source_qp: self.context.number };
         let immediate = has_immediate.then_some(wqe.control.immediate);
-        let peer = self.resolve(address_vector::RMAC.get(&vector), bth.destination_qp, link);
+        let peer = link.peer(address_vector::RMAC.get(&vector), bth.destination_qp);
         let sent = link.outlet(host.route(peer), Lane::Requests).send(
             |bytes| HeaderWriter::new(bytes, bth).deth(deth).immediate(immediate).finish(),
             PREFIX_LEN + wqe.len as usize,
@@ -95,11 +95,6 @@ impl QueuePair {
         );
         // A datagram is not worth holding up the QP's other destinations for a peer that has stopped.
         if sent == Err(Unsent::Full) && link.has_stalled(peer) { Ok(()) } else { sent }
-    }
-
-    fn resolve(&mut self, mac: [u8; 6], qp: u32, link: &mut impl Link) -> Peer {
-        let known = self.last_destination.filter(|last| (last.0, last.1) == (mac, qp));
-        self.last_destination.insert(known.unwrap_or_else(|| (mac, qp, link.peer(mac, qp)))).2
     }
 
     /// Takes a datagram or drops it, and says whether the QP has failed.

@@ -12,7 +12,7 @@ use super::queue_pair::{Context, QueuePair};
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::{SendQueue, Token};
 use crate::key::Rights;
-use crate::link::{Packet, Payload};
+use crate::link::{Arrivals, Packet, Payload};
 use crate::transport::{Ending, Fault, Initiator, Target};
 
 /// A QP's send side, with a response at hand.
@@ -52,6 +52,30 @@ impl QueuePair {
         }
     }
 
+    /// Takes a run of the commonest packets, one-packet SENDs in sequence, through code that is
+    /// compiled for them alone. Says whether there were any.
+    #[inline(never)]
+    pub fn receive_run(&mut self, arrivals: &mut impl Arrivals, host: &mut Host) -> bool {
+        let mut any = false;
+        while arrivals.offer(
+            #[inline(always)]
+            |packet| {
+                let bth = packet.headers.bth();
+                let is_plain = bth.opcode == Opcode::SEND_ONLY
+                    && bth.destination_qp == self.context.number
+                    && self
+                        .responder
+                        .as_ref()
+                        .is_some_and(|responder| bth.psn == responder.expected())
+                    && packet.payload.len() < host.refused_len;
+                is_plain && self.deliver(packet, host)
+            },
+        ) {
+            any = true;
+        }
+        any
+    }
+
     #[inline(always)]
     fn take_response(&mut self, packet: &Packet, host: &mut Host) -> bool {
         let Some(requester) = &mut self.requester else { return false };
@@ -65,6 +89,9 @@ impl QueuePair {
         }
         if let Some(deadline) = requester.rnr_deadline() {
             host.alarm = host.alarm.min(deadline);
+        }
+        if requester.is_idle() {
+            host.awaiting -= u32::from(std::mem::take(&mut self.awaits_response));
         }
         self.sq.waiting() != 0 || requester.has_unsent()
     }
@@ -169,6 +196,7 @@ impl Target for Receiver<'_> {
             return Ok(());
         }
         if let Err(fault) = self.rq.scatter(offset, self.payload, &mut self.host.memory) {
+            std::hint::cold_path();
             self.blame = Some(fault);
             return Err(if fault == Fault::LocalLength {
                 Nak::InvalidRequest

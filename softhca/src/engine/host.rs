@@ -21,6 +21,9 @@ pub(super) struct Host {
     /// Set when a completion has been lost, until the QPs of its CQ have been stopped.
     pub has_overrun: bool,
     pub counters: Box<[Counters; 1 << u8::BITS]>,
+    /// Not zero while a completion, or a packet yet to be sent, may be waiting for a response.
+    /// Otherwise responses can wait for the next reading of the clock.
+    pub awaiting: u32,
     pub now: Nanos,
     /// When timers next need a look before the coming tick.
     pub alarm: Nanos,
@@ -37,6 +40,7 @@ impl Host {
             cqs: Vec::new(),
             has_overrun: false,
             counters: Box::new([Counters::default(); 1 << u8::BITS]),
+            awaiting: 0,
             now: 0,
             alarm: Nanos::MAX,
         }
@@ -64,6 +68,7 @@ impl Host {
     #[inline(always)]
     pub fn complete(&mut self, cq: usize, cqe: Cqe, scattered: Option<Payload>) {
         if !self.cqs[cq].as_mut().is_some_and(|cq| cq.push(cqe, scattered)) {
+            std::hint::cold_path();
             (self.has_overrun, self.alarm) = (true, 0);
         }
     }

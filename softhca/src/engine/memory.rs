@@ -29,6 +29,7 @@ pub(super) struct Place {
 }
 
 /// Addresses under one key that are contiguous in the host.
+#[repr(align(64))]
 struct Extent {
     domain: u32,
     key: u32,
@@ -102,19 +103,31 @@ impl Memory {
 
     #[inline(always)]
     pub fn read(&mut self, place: Place, rights: Rights, bytes: &mut [u8]) -> Result<(), Denied> {
-        let to = NonNull::from(&mut *bytes).cast::<u8>();
-        self.for_each_run(place, bytes.len(), rights, |host, done, len| {
-            // SAFETY: the run is mapped, and `done + len` lies within `bytes`.
-            unsafe { hugepages::copy(host, to.add(done), len) }
-        })
+        let (to, len) = (NonNull::from(&mut *bytes).cast::<u8>(), bytes.len());
+        self.for_each_run(
+            place,
+            len,
+            rights,
+            #[inline(always)]
+            move |host, done, len| {
+                // SAFETY: the run is mapped, and `done + len` lies within `bytes`.
+                unsafe { hugepages::copy(host, to.add(done), len) }
+            },
+        )
     }
 
     #[inline(always)]
     pub fn write(&mut self, place: Place, rights: Rights, payload: Payload) -> Result<(), Denied> {
-        self.for_each_run(place, payload.len(), rights, move |host, done, len| {
-            // SAFETY: the run is mapped for writing, and no payload lies in host memory.
-            unsafe { payload.part(done, len).copy_to(host) }
-        })
+        self.for_each_run(
+            place,
+            payload.len(),
+            rights,
+            #[inline(always)]
+            move |host, done, len| {
+                // SAFETY: the run is mapped for writing, and no payload lies in host memory.
+                unsafe { payload.part(done, len).copy_to(host) }
+            },
+        )
     }
 
     /// Applies `change` to eight aligned bytes, atomically for other engines and the host alike.
@@ -143,13 +156,29 @@ impl Memory {
         rights: Rights,
         mut copy: impl FnMut(NonNull<u8>, usize, usize),
     ) -> Result<(), Denied> {
+        match self.extents[place.cache_index()].locate(place, rights) {
+            Some((host, room)) if room >= len => copy(host, 0, len),
+            _ if len == 0 => {}
+            _ => return self.walk((place.domain, place.key), place.address, len, rights, copy),
+        }
+        Ok(())
+    }
+
+    /// Takes the place in parts, which a caller can pass in registers.
+    #[cold]
+    #[inline(never)]
+    fn walk(
+        &mut self,
+        (domain, key): (u32, u32),
+        address: u64,
+        len: usize,
+        rights: Rights,
+        mut copy: impl FnMut(NonNull<u8>, usize, usize),
+    ) -> Result<(), Denied> {
         let mut done = 0;
         while done < len {
-            let (host, room) = self.locate(place.offset_by(done), rights)?;
-            if done == 0 && room >= len {
-                copy(host, 0, len);
-                break;
-            }
+            let (host, room) =
+                self.locate(Place { domain, key, address }.offset_by(done), rights)?;
             let run = room.min(len - done);
             copy(host, done, run);
             done += run;

@@ -137,12 +137,15 @@ impl<L: Link> Core<L> {
         let Some(watcher) = &mut self.watcher else { return };
         if watcher.has_news() {
             let (uar, blueflame) = (watcher.uar(), self.options.blueflame);
-            watcher.drain(|rung| match rung {
-                Rung::Doorbell(doorbell) => self.queues.ring(uar, doorbell),
-                Rung::Copy(copy) if blueflame => self.queues.heed_copy(copy),
-                Rung::Copy(_) => {}
-                Rung::Overrun => self.queues.fetch_all(),
-            });
+            watcher.drain(
+                #[inline(always)]
+                |rung| match rung {
+                    Rung::Doorbell(doorbell) => self.queues.ring(uar, doorbell, &self.link),
+                    Rung::Copy(copy) if blueflame => self.queues.heed_copy(copy),
+                    Rung::Copy(_) => {}
+                    Rung::Overrun => self.queues.fetch_all(),
+                },
+            );
         }
     }
 
@@ -150,6 +153,7 @@ impl<L: Link> Core<L> {
     fn keep_time(&mut self) {
         let now = self.clock.read();
         self.queues.host.now = now;
+        self.queues.catch_up(&mut self.link);
         let is_tick = now >= self.next_tick;
         if is_tick {
             self.next_tick = now + TICK;
@@ -193,7 +197,7 @@ impl<L: Link> pci::Share for Core<L> {
 impl<L: Link> Engine for Core<L> {
     fn ring(&mut self, uar: u32, doorbell: [u8; 8]) {
         if self.queues.refresh() {
-            self.queues.ring(uar, doorbell);
+            self.queues.ring(uar, doorbell, &self.link);
         }
     }
 

@@ -63,8 +63,8 @@ pub(super) struct QueuePair {
     pub responder: Option<Responder>,
     /// A UD QP's next PSN, or the one at which an RC QP stopped.
     pub send_psn: Psn,
-    /// A UD QP's last destination, and the engine that it resolved to.
-    pub last_destination: Option<([u8; 6], u32, Peer)>,
+    /// Whether it is counted in [`Host::awaiting`].
+    pub awaits_response: bool,
     pub is_active: bool,
     pub is_timed: bool,
 }
@@ -129,7 +129,7 @@ impl QueuePair {
             requester: None,
             responder: None,
             send_psn: Psn::default(),
-            last_destination: None,
+            awaits_response: false,
             is_active: false,
             is_timed: false,
         }
@@ -164,7 +164,7 @@ impl QueuePair {
         self.state = State::Error;
         if let Some(requester) = self.requester.take() {
             self.send_psn = requester.next_psn();
-            self.sq.next = requester.oldest().map_or(self.sq.next, |oldest| oldest.index);
+            self.sq.rewind(requester.oldest().map_or(self.sq.next(), |oldest| oldest.index));
         }
     }
 
@@ -183,7 +183,7 @@ impl QueuePair {
             Service::Ud => self.state = State::SendError,
         }
         if fault == Fault::LocalOperation {
-            let detail = format!("QP {:#x}, block {}", self.context.number, self.sq.next);
+            let detail = format!("QP {:#x}, block {}", self.context.number, self.sq.next());
             host.backplane.report(
                 "a send WQE must be whole and well-formed when the record covers it",
                 detail,
@@ -217,7 +217,7 @@ impl QueuePair {
     }
 
     fn end_send(&mut self, host: &mut Host, fault: Fault) {
-        let control = self.sq.control(self.sq.next);
+        let control = self.sq.control(self.sq.next());
         self.sq.pass(&control);
         let cqe =
             Cqe { send_opcode: control.token.opcode, ..self.context.cqe(0, control.token.index) };

@@ -9,12 +9,13 @@ use std::sync::Arc;
 use mlx5::event::event_type;
 use mlx5::wqe::size::{BLOCK, SEGMENT};
 use mlx5::wqe::{control, flag, opcode};
+use wire::Opcode;
 
 use super::host::Host;
 use super::order::QP_INDEX_BITS;
 use super::queue_pair::{QueuePair, State};
 use crate::backplane::{Backplane, Event};
-use crate::link::{Link, Packet, Sink};
+use crate::link::{Arrivals, Link, Packet, Sink, deliver_first};
 use crate::transport::Nanos;
 
 /// The QPs that get a turn in one step.
@@ -111,7 +112,7 @@ impl Queues {
     }
 
     #[inline(always)]
-    pub fn ring(&mut self, uar: u32, doorbell: [u8; 8]) {
+    pub fn ring(&mut self, uar: u32, doorbell: [u8; 8], link: &impl Link) {
         let number = control::QPN.get(&doorbell);
         let Some(qp) = self.table.get(number).filter(|qp| qp.context.uar == uar) else {
             return self.report(
@@ -120,6 +121,7 @@ impl Queues {
                 doorbell,
             );
         };
+        link.prepare(qp.context.peer);
         let is_covered = qp.sq.take_doorbell(control::INDEX.get(&doorbell) as u16);
         let may_send = qp.state as u32 >= State::ReadyToSend as u32;
         activate(qp, &mut self.active);
@@ -194,12 +196,20 @@ impl Queues {
         }
     }
 
+    /// Takes the responses that nothing was waiting for.
+    pub fn catch_up(&mut self, link: &mut impl Link) {
+        self.host.awaiting += 1;
+        link.receive(self);
+        self.host.awaiting -= 1;
+        self.transmit(link);
+    }
+
     pub fn run_timers(&mut self, link: &impl Link) {
         if std::mem::take(&mut self.host.has_overrun) {
             self.stop_overrun_queues();
         }
         let Self { host, table, active, timed } = self;
-        host.alarm = Nanos::MAX;
+        (host.alarm, host.awaiting) = (Nanos::MAX, 0);
         timed.retain(|&number| {
             let Some(qp) = table.get(number) else { return false };
             if let Some(requester) = &mut qp.requester {
@@ -216,6 +226,9 @@ impl Queues {
             }
             activate(qp, active);
             qp.is_timed = needs_timer(qp);
+            // Counting afresh forgets the QPs that have failed or gone.
+            qp.awaits_response &= qp.is_timed && qp.state != State::Error;
+            host.awaiting += u32::from(qp.awaits_response);
             qp.is_timed
         });
     }
@@ -260,5 +273,27 @@ impl Sink for Queues {
         {
             activate(qp, &mut self.active);
         }
+    }
+
+    #[inline(always)]
+    fn deliver_some(&mut self, arrivals: &mut impl Arrivals) {
+        let mut addressee = None;
+        arrivals.offer(|packet| {
+            let bth = packet.headers.bth();
+            addressee = (bth.opcode == Opcode::SEND_ONLY).then_some(bth.destination_qp);
+            false
+        });
+        if let Some(qp) = addressee.and_then(|number| self.table.get(number))
+            && qp.receive_run(arrivals, &mut self.host)
+        {
+            activate(qp, &mut self.active);
+        } else {
+            deliver_first(self, arrivals);
+        }
+    }
+
+    #[inline(always)]
+    fn awaits_responses(&self) -> bool {
+        self.host.awaiting != 0
     }
 }

@@ -12,11 +12,11 @@ use crate::transport::Fault;
 pub(super) struct ReceiveQueue {
     memory: Pages,
     record: Record,
-    mask: u16,
-    log_segments: u32,
+    byte_mask: usize,
+    wqe_len: usize,
     domain: u32,
     /// The oldest WQE that has not completed.
-    pub next: u16,
+    next: u32,
     /// The doorbell record, as last read.
     posted: u16,
 }
@@ -32,8 +32,8 @@ impl ReceiveQueue {
         Self {
             memory,
             record,
-            mask: ((1u32 << log_wqes) - 1) as u16,
-            log_segments,
+            byte_mask: (SEGMENT << log_segments << log_wqes) - 1,
+            wqe_len: SEGMENT << log_segments,
             domain,
             next: 0,
             posted: 0,
@@ -42,7 +42,7 @@ impl ReceiveQueue {
 
     /// The ring's length in bytes.
     pub fn len(&self) -> usize {
-        ((usize::from(self.mask) + 1) * SEGMENT) << self.log_segments
+        self.byte_mask + 1
     }
 
     pub fn restart(&mut self) {
@@ -56,9 +56,9 @@ impl ReceiveQueue {
 
     #[inline(always)]
     pub fn has_wqe(&mut self) -> bool {
-        self.next != self.posted || {
+        self.next as u16 != self.posted || {
             self.posted = self.record();
-            self.next != self.posted
+            self.next as u16 != self.posted
         }
     }
 
@@ -67,7 +67,7 @@ impl ReceiveQueue {
     pub fn pop(&mut self) -> u16 {
         let taken = self.next;
         self.next = taken.wrapping_add(1);
-        taken
+        taken as u16
     }
 
     /// Stores `payload` from byte `offset` of the oldest WQE's buffers.
@@ -86,7 +86,7 @@ impl ReceiveQueue {
         self.buffers().map(|(_, len)| len).sum()
     }
 
-    #[inline(never)]
+    #[cold]
     fn scatter_widely(
         &self,
         mut skip: usize,
@@ -106,13 +106,13 @@ impl ReceiveQueue {
     }
 
     fn buffers(&self) -> impl Iterator<Item = (Place, usize)> {
-        (0..1 << self.log_segments).map_while(|position| self.buffer(position))
+        (0..self.wqe_len / SEGMENT).map_while(|position| self.buffer(position))
     }
 
     #[inline(always)]
     fn buffer(&self, position: usize) -> Option<(Place, usize)> {
-        let segment = (usize::from(self.next & self.mask) << self.log_segments) + position;
-        let bytes = self.memory.segment(segment * SEGMENT);
+        let start = (self.next as usize * self.wqe_len) & self.byte_mask;
+        let bytes = self.memory.segment(start + position * SEGMENT);
         let place = Place {
             domain: self.domain,
             key: data::LKEY.get(&bytes),

@@ -5,21 +5,29 @@
 
 #![expect(unsafe_code, reason = "the ring is memory shared with the driver")]
 
+use std::hint::cold_path;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use mlx5::Bits;
 use mlx5::register::uar::ADAPTER_PAGE_SIZE;
 use mlx5::wqe::size::{BLOCK, SEGMENT};
 use mlx5::wqe::{address_vector, control, data, data_len, flag, inline, marker, opcode, record};
 
 use super::memory::{Memory, Place};
 use super::order::Service;
-use crate::iommu::{Pages, Record};
+use crate::iommu::{Pages, Record, read_segment};
 use crate::key::Rights;
 use crate::link::Payload;
 use crate::transport::Fault;
 
 const SEGMENTS_PER_BLOCK: u32 = (BLOCK / SEGMENT) as u32;
+/// A WQE's index, with the opcode modifier above it.
+const WIDE_INDEX: Bits = Bits { high: control::OPMOD.high, ..control::INDEX };
 
 /// What a completion needs to know of its WQE.
 #[derive(Clone, Copy, Default)]
+#[repr(align(4))]
 pub(super) struct Token {
     pub index: u16,
     pub opcode: u8,
@@ -41,6 +49,8 @@ pub(super) struct Control {
 pub(super) struct Wqe {
     pub control: Control,
     pub len: u32,
+    /// The first data segment, counted from the WQE's start.
+    start: u32,
     first_piece: Piece,
 }
 
@@ -55,8 +65,8 @@ struct Piece {
 
 #[derive(Clone, Copy)]
 enum Source {
-    /// At this byte of the ring.
-    Inline(usize),
+    /// At this byte of the ring, and at this address as far as the end of its block.
+    Inline(usize, NonNull<u8>),
     Memory {
         key: u32,
         address: u64,
@@ -71,8 +81,9 @@ pub(super) struct SendQueue {
     byte_mask: usize,
     qp: u32,
     domain: u32,
-    /// The first block not yet started or flushed.
-    pub next: u16,
+    /// Wider than an index. The compiler widens its loads, and one that is wider than the last store
+    /// waits for every earlier store to reach the other core.
+    next: u32,
     /// The doorbell record, as of the last doorbell.
     pub posted: u16,
     /// The WQE that the last doorbell named.
@@ -84,12 +95,19 @@ pub(super) struct SendQueue {
 impl Control {
     #[inline(always)]
     pub fn blocks(&self) -> u16 {
-        self.segments.div_ceil(SEGMENTS_PER_BLOCK).max(1) as u16
+        (self.segments.saturating_sub(1) / SEGMENTS_PER_BLOCK + 1) as u16
     }
 
     #[inline(always)]
     pub fn has(&self, flag: u8) -> bool {
         self.token.flags & flag != 0
+    }
+}
+
+impl Wqe {
+    #[inline(always)]
+    fn is_one_piece(&self) -> bool {
+        self.first_piece.end == self.control.segments
     }
 }
 
@@ -133,6 +151,16 @@ impl SendQueue {
         self.record.word(record::SND_DBR) as u16
     }
 
+    /// The first block not yet started or flushed.
+    #[inline(always)]
+    pub fn next(&self) -> u16 {
+        self.next as u16
+    }
+
+    pub fn rewind(&mut self, index: u16) {
+        self.next = index.into();
+    }
+
     pub fn restart(&mut self) {
         (self.next, self.posted, self.rung, self.signalled_by_copy) = (0, 0, u16::MAX, None);
     }
@@ -148,20 +176,20 @@ impl SendQueue {
         let precedes = |earlier: u16, later: u16| later.wrapping_sub(earlier).cast_signed() > 0;
         u32::from(self.posted.wrapping_sub(index).wrapping_sub(1)) < self.blocks()
             || (precedes(previous, index)
-                && precedes(index, self.next)
+                && precedes(index, self.next())
                 && u32::from(self.waiting()) <= self.blocks())
     }
 
     /// The blocks that have been posted and not started.
     #[inline(always)]
     pub fn waiting(&self) -> u16 {
-        self.posted.wrapping_sub(self.next)
+        self.posted.wrapping_sub(self.next())
     }
 
     /// Moves past the next WQE, though never past what was posted.
     #[inline(always)]
     pub fn pass(&mut self, control: &Control) {
-        self.next = self.next.wrapping_add(control.blocks().min(self.waiting()));
+        self.next = self.next.wrapping_add(control.blocks().min(self.waiting()).into());
     }
 
     /// Moves past a WQE that [`Self::fetch`] gave, and forgets its BlueFlame copy.
@@ -173,7 +201,8 @@ impl SendQueue {
     /// Segment `position` of the WQE at block `index`.
     #[inline(always)]
     pub fn segment(&self, index: u16, position: u32) -> [u8; SEGMENT] {
-        self.memory.segment(self.offset + self.byte_of(index, position))
+        // SAFETY: the address is a segment's, in the ring.
+        unsafe { read_segment(self.locate(index, position).1) }
     }
 
     pub fn segments<const N: usize>(&self, index: u16, first: u32) -> [u8; N] {
@@ -193,26 +222,41 @@ impl SendQueue {
             token: Token { index, opcode, flags },
             immediate: control::IMM.get(&bytes),
             segments: control::DS.get(&bytes),
-            is_in_place: control::OPMOD.get(&bytes) << 16 | control::INDEX.get(&bytes)
-                == u32::from(index)
+            is_in_place: WIDE_INDEX.get(&bytes) == u32::from(index)
                 && control::QPN.get(&bytes) == self.qp,
         }
     }
 
     /// Reads and checks the WQE at block `index`.
-    #[inline]
+    #[inline(always)]
     pub fn fetch(&self, index: u16, service: Service) -> Result<Wqe, Fault> {
         let mut control = self.control(index);
         if control.token.opcode == opcode::NOP && self.signalled_by_copy == Some(index) {
             control.token.flags |= flag::CQ_UPDATE;
         }
-        self.parse(control, control.token.opcode, service)
+        let (mut wqe, receives) = self.open(control, service)?;
+        if receives || !wqe.is_one_piece() {
+            wqe.len = self.total_len(index, wqe.start..control.segments, receives)?;
+        }
+        Ok(wqe)
     }
 
-    /// Checks the rest of a WQE. `opcode` is the control segment's, given apart so that it can be a constant.
+    /// The next WQE of an RC QP, if it is well-formed, has this opcode, one piece and no fence.
     #[inline(always)]
-    pub fn parse(&self, control: Control, opcode: u8, service: Service) -> Result<Wqe, Fault> {
-        let (start, receives) = match (service, opcode) {
+    pub fn fetch_plain(&self, opcode: u8) -> Option<Wqe> {
+        let control = self.control(self.next());
+        if control.token.opcode != opcode || control.has(flag::FENCE) {
+            return None;
+        }
+        let control = Control { token: Token { opcode, ..control.token }, ..control };
+        let (wqe, receives) = self.open(control, Service::Rc).ok()?;
+        (wqe.is_one_piece() && !receives).then_some(wqe)
+    }
+
+    /// Checks a WQE as far as its first piece, and says whether its pieces take a response.
+    #[inline(always)]
+    fn open(&self, control: Control, service: Service) -> Result<(Wqe, bool), Fault> {
+        let (start, receives) = match (service, control.token.opcode) {
             (_, opcode::NOP) => (control.segments.max(1), false),
             (Service::Rc, opcode::SEND | opcode::SEND_IMM) => (1, false),
             (Service::Rc, opcode::RDMA_WRITE | opcode::RDMA_WRITE_IMM) => (2, false),
@@ -229,13 +273,9 @@ impl SendQueue {
         let index = control.token.index;
         let first_piece = match start < control.segments {
             true => self.piece(index, start),
-            false => Piece { source: Source::Inline(0), len: 0, end: start },
+            false => Piece { source: Source::Memory { key: 0, address: 0 }, len: 0, end: start },
         };
-        let len = match first_piece.end == control.segments && !receives {
-            true => first_piece.len,
-            false => self.total_len(index, start, control.segments, receives)?,
-        };
-        Ok(Wqe { control, len, first_piece })
+        Ok((Wqe { control, len: first_piece.len, start, first_piece }, receives))
     }
 
     /// Copies the message's bytes from `offset` on.
@@ -247,10 +287,23 @@ impl SendQueue {
         bytes: &mut [u8],
         memory: &mut Memory,
     ) -> Result<(), Fault> {
-        if wqe.first_piece.end == wqe.control.segments {
+        if wqe.is_one_piece() && offset as usize + bytes.len() <= wqe.len as usize {
             return self.read_piece(wqe.first_piece.source, offset as usize, bytes, memory);
         }
-        self.for_each_piece(*wqe, offset, bytes.len(), &mut |source, skip, done, len| {
+        let (index, pieces) = (wqe.control.token.index, wqe.start..wqe.control.segments);
+        self.gather_widely(index, pieces, offset, bytes, memory)
+    }
+
+    #[inline(never)]
+    fn gather_widely(
+        &self,
+        index: u16,
+        pieces: Range<u32>,
+        offset: u32,
+        bytes: &mut [u8],
+        memory: &mut Memory,
+    ) -> Result<(), Fault> {
+        self.for_each_piece(index, pieces, offset, bytes.len(), |source, skip, done, len| {
             self.read_piece(source, skip, &mut bytes[done..][..len], memory)
         })
     }
@@ -263,10 +316,8 @@ impl SendQueue {
         payload: Payload,
         memory: &mut Memory,
     ) -> Result<(), Fault> {
-        if payload.len() == 0 {
-            return Ok(());
-        }
-        self.for_each_piece(*wqe, offset, payload.len(), &mut |source, skip, done, len| {
+        let (index, pieces) = (wqe.control.token.index, wqe.start..wqe.control.segments);
+        self.for_each_piece(index, pieces, offset, payload.len(), |source, skip, done, len| {
             let Source::Memory { key, address } = source else { return Err(Fault::LocalOperation) };
             let place = Place { domain: self.domain, key, address }.offset_by(skip);
             memory
@@ -275,9 +326,14 @@ impl SendQueue {
         })
     }
 
+    /// A segment's byte in the ring, and its address. Those of one block share a look-up.
     #[inline(always)]
-    fn byte_of(&self, index: u16, position: u32) -> usize {
-        (usize::from(index) * BLOCK + position as usize * SEGMENT) & self.byte_mask
+    fn locate(&self, index: u16, position: u32) -> (usize, NonNull<u8>) {
+        let block = usize::from(index) + (position / SEGMENTS_PER_BLOCK) as usize;
+        let start = (block * BLOCK) & self.byte_mask;
+        let within = (position % SEGMENTS_PER_BLOCK) as usize * SEGMENT;
+        // SAFETY: a block never crosses a page.
+        (start + within, unsafe { self.memory.at(self.offset + start).add(within) })
     }
 
     #[inline(always)]
@@ -290,22 +346,20 @@ impl SendQueue {
             return Piece { source, len: data_len(count), end: position + 1 };
         }
         let len = count & !marker::INLINE_SEG;
-        let end = position + (inline::LEN as u32 + len).div_ceil(SEGMENT as u32);
-        Piece { source: Source::Inline(self.byte_of(index, position) + inline::LEN), len, end }
+        let end = position + (inline::LEN as u32 + len - 1) / SEGMENT as u32 + 1;
+        let (start, address) = self.locate(index, position);
+        // SAFETY: the bytes begin within the segment.
+        let source = Source::Inline(start + inline::LEN, unsafe { address.add(inline::LEN) });
+        Piece { source, len, end }
     }
 
     #[inline(never)]
-    fn total_len(
-        &self,
-        index: u16,
-        mut position: u32,
-        end: u32,
-        receives: bool,
-    ) -> Result<u32, Fault> {
+    fn total_len(&self, index: u16, pieces: Range<u32>, receives: bool) -> Result<u32, Fault> {
+        let Range { start: mut position, end } = pieces;
         let mut total = 0u32;
         while position < end {
             let piece = self.piece(index, position);
-            if piece.end > end || (receives && matches!(piece.source, Source::Inline(_))) {
+            if piece.end > end || (receives && matches!(piece.source, Source::Inline(..))) {
                 return Err(Fault::LocalOperation);
             }
             total = total.checked_add(piece.len).ok_or(Fault::LocalLength)?;
@@ -315,28 +369,27 @@ impl SendQueue {
     }
 
     /// Calls `visit(source, bytes to skip in it, bytes done, bytes to take)` over a part of the message.
-    #[inline(never)]
+    #[inline(always)]
     fn for_each_piece(
         &self,
-        wqe: Wqe,
+        index: u16,
+        mut pieces: Range<u32>,
         mut skip: u32,
         len: usize,
-        visit: &mut impl FnMut(Source, usize, usize, usize) -> Result<(), Fault>,
+        mut visit: impl FnMut(Source, usize, usize, usize) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let (mut piece, mut done) = (wqe.first_piece, 0);
-        loop {
+        let mut done = 0;
+        while done < len {
+            if pieces.is_empty() {
+                return Err(Fault::LocalLength);
+            }
+            let piece = self.piece(index, pieces.start);
             let skipped = skip.min(piece.len);
             let run = ((piece.len - skipped) as usize).min(len - done);
             visit(piece.source, skipped as usize, done, run)?;
-            (skip, done) = (skip - skipped, done + run);
-            if done == len {
-                return Ok(());
-            }
-            if piece.end >= wqe.control.segments {
-                return Err(Fault::LocalLength);
-            }
-            piece = self.piece(wqe.control.token.index, piece.end);
+            (pieces.start, skip, done) = (piece.end, skip - skipped, done + run);
         }
+        Ok(())
     }
 
     #[inline(always)]
@@ -348,10 +401,14 @@ impl SendQueue {
         memory: &mut Memory,
     ) -> Result<(), Fault> {
         match source {
-            Source::Inline(start) if start % BLOCK + skip + bytes.len() <= BLOCK => {
-                self.read_run(start + skip, bytes)
+            Source::Inline(start, address) if start % BLOCK + skip + bytes.len() <= BLOCK => {
+                // SAFETY: the bytes were just seen to lie in the block.
+                unsafe { Payload::new(address.add(skip), bytes.len()) }.copy_into(bytes)
             }
-            Source::Inline(start) => self.read_ring(start + skip, bytes),
+            Source::Inline(start, _) => {
+                cold_path();
+                self.read_ring(start + skip, bytes)
+            }
             Source::Memory { key, address } => {
                 let place = Place { domain: self.domain, key, address }.offset_by(skip);
                 memory
@@ -370,16 +427,9 @@ impl SendQueue {
             let room = (self.byte_mask + 1 - start)
                 .min(ADAPTER_PAGE_SIZE - (self.offset + start) % ADAPTER_PAGE_SIZE);
             let (run, rest) = bytes.split_at_mut(room.min(bytes.len()));
-            self.read_run(start, run);
+            // SAFETY: the run lies within a page, and pages are mapped whole.
+            unsafe { Payload::new(self.memory.at(self.offset + start), run.len()) }.copy_into(run);
             (start, bytes) = (start + run.len(), rest);
         }
-    }
-
-    /// The bytes must lie in one page.
-    #[inline(always)]
-    fn read_run(&self, start: usize, bytes: &mut [u8]) {
-        let from = self.memory.at(self.offset + (start & self.byte_mask));
-        // SAFETY: both callers keep the run within a page, and pages are mapped whole.
-        unsafe { Payload::new(from, bytes.len()) }.copy_into(bytes);
     }
 }

@@ -6,7 +6,7 @@ use wire::{AtomicEth, Bth, HeaderBytes, HeaderWriter, Opcode, Position, Psn, Ret
 
 use super::deliver::Sender;
 use super::host::Host;
-use super::memory::Place;
+use super::memory::{Memory, Place};
 use super::order::Service;
 use super::queue_pair::{Context, QUANTUM, QueuePair, State};
 use super::send_queue::{Control, SendQueue, Token, Wqe};
@@ -30,6 +30,8 @@ struct Requests<'a> {
     sq: &'a mut SendQueue,
     requester: &'a mut Requester<Token>,
     host: &'a mut Host,
+    /// Set unless the turn sent only unsignalled messages, and left none behind.
+    is_awaited: bool,
 }
 
 impl QueuePair {
@@ -51,6 +53,18 @@ impl QueuePair {
     fn respond(&mut self, link: &mut impl Link, host: &mut Host) -> bool {
         let Some(responder) = &mut self.responder else { return false };
         let mut outlet = link.outlet(host.route(self.context.peer), Lane::Responses);
+        if let Some(ack) = responder.next_ack()
+            && send_response(&mut outlet, &self.context, ack, host).is_ok()
+        {
+            responder.response_sent();
+            return false;
+        }
+        self.respond_at_length(outlet, host)
+    }
+
+    #[inline(never)]
+    fn respond_at_length(&mut self, mut outlet: impl Outlet, host: &mut Host) -> bool {
+        let Some(responder) = &mut self.responder else { return false };
         for _ in 0..QUANTUM {
             let Some(response) = responder.next_response() else { return false };
             match (send_response(&mut outlet, &self.context, response, host), response) {
@@ -75,9 +89,19 @@ impl QueuePair {
             return false;
         }
         let outlet = link.outlet(host.route(self.context.peer), Lane::Requests);
-        match (Requests { context: &self.context, sq: &mut self.sq, requester, host })
-            .send_some(outlet)
-        {
+        let mut requests = Requests {
+            context: &self.context,
+            sq: &mut self.sq,
+            requester,
+            host,
+            is_awaited: false,
+        };
+        let progress = requests.send_some(outlet);
+        if requests.is_awaited && !self.awaits_response && !requester.is_idle() {
+            self.awaits_response = true;
+            host.awaiting += 1;
+        }
+        match progress {
             Ok(Progress::Blocked) => false,
             Ok(Progress::Made) | Err(Unsent::Full) => true,
             // Completions keep their order, so the fault waits. It is met again on each acknowledgement.
@@ -92,51 +116,48 @@ impl QueuePair {
 
 impl Requests<'_> {
     #[inline(always)]
-    fn send_some(mut self, mut outlet: impl Outlet) -> Result<Progress, Unsent> {
-        for _ in 0..QUANTUM {
+    fn send_some(&mut self, mut outlet: impl Outlet) -> Result<Progress, Unsent> {
+        let mut left = QUANTUM;
+        while left != 0 {
             if self.requester.has_unsent() {
-                self.send_part(&mut outlet)?;
+                self.is_awaited = true;
+                left -= self.send_parts(left, &mut outlet)?;
                 continue;
             }
-            if self.sq.waiting() == 0 || self.requester.room() == 0 {
+            if self.sq.waiting() == 0 {
                 return Ok(Progress::Blocked);
             }
-            let control = self.sq.control(self.sq.next);
-            let progress = match control.token.opcode {
-                opcode::SEND => self.start_plain(control, opcode::SEND, &mut outlet)?,
-                opcode::RDMA_WRITE => self.start_plain(control, opcode::RDMA_WRITE, &mut outlet)?,
-                _ => self.start()?,
+            let most = left.min(self.requester.room());
+            let sent = match self.sq.control(self.sq.next()).token.opcode {
+                opcode::SEND => self.send_run::<{ opcode::SEND }>(most, &mut outlet),
+                opcode::RDMA_WRITE => self.send_run::<{ opcode::RDMA_WRITE }>(most, &mut outlet),
+                _ => 0,
             };
-            if let Progress::Blocked = progress {
-                return Ok(progress);
+            if self.sq.waiting() == 0 {
+                return Ok(Progress::Blocked);
             }
+            self.is_awaited = true;
+            if most == 0 || (sent == 0 && matches!(self.start()?, Progress::Blocked)) {
+                return Ok(Progress::Blocked);
+            }
+            left -= sent.max(1);
         }
         Ok(Progress::Made)
     }
 
-    /// The common case, a SEND or WRITE of one packet, compiled once for each.
     #[inline(always)]
-    fn start_plain(
-        &mut self,
-        control: Control,
-        opcode: u8,
-        outlet: &mut impl Outlet,
-    ) -> Result<Progress, Unsent> {
-        let wqe = self.sq.parse(control, opcode, Service::Rc).map_err(Unsent::Fault)?;
-        if wqe.len > self.context.max_plain_len || control.has(flag::FENCE) {
-            return self.start();
-        }
-        let part = Part { psn: self.requester.next_psn(), offset: 0, len: wqe.len, last: true };
-        self.emit(&wqe, opcode, part, outlet)?;
-        self.requester.start_sent(control.token, wqe.len);
-        self.sq.pass(&control);
-        Ok(Progress::Made)
+    fn send_run<const OPCODE: u8>(&mut self, most: u32, outlet: &mut impl Outlet) -> u32 {
+        let Self { context, sq, requester, host, is_awaited } = self;
+        let (sent, flags) =
+            send_run::<OPCODE>(context, sq, requester, &mut host.memory, outlet, most);
+        *is_awaited |= flags & flag::CQ_UPDATE != 0;
+        sent
     }
 
     #[inline(never)]
     fn start(&mut self) -> Result<Progress, Unsent> {
         let Wqe { control, len, .. } =
-            self.sq.fetch(self.sq.next, Service::Rc).map_err(Unsent::Fault)?;
+            self.sq.fetch(self.sq.next(), Service::Rc).map_err(Unsent::Fault)?;
         let class = match control.token.opcode {
             opcode::NOP => Class::Local,
             opcode::RDMA_READ => Class::Read,
@@ -157,44 +178,80 @@ impl Requests<'_> {
         Ok(Progress::Made)
     }
 
+    /// Sends up to `most` packets of the message at the cursor, and counts them.
     #[inline(never)]
-    fn send_part(&mut self, outlet: &mut impl Outlet) -> Result<(), Unsent> {
-        if let Some((token, part)) = self.requester.next_part() {
-            let wqe = self.sq.fetch(token.index, Service::Rc).map_err(Unsent::Fault)?;
+    fn send_parts(&mut self, most: u32, outlet: &mut impl Outlet) -> Result<u32, Unsent> {
+        let Some((token, _)) = self.requester.next_part() else { return Ok(0) };
+        let wqe = self.sq.fetch(token.index, Service::Rc).map_err(Unsent::Fault)?;
+        if wqe.control.token.opcode != token.opcode {
+            return Err(Unsent::Fault(Fault::LocalOperation));
+        }
+        let mut sent = 0;
+        while let Some((_, part)) = self.requester.next_part() {
             // A packet that is too long for the port is lost there.
             if part.len <= self.host.settings.path_mtu || token.opcode == opcode::RDMA_READ {
-                self.emit(&wqe, token.opcode, part, outlet)?;
+                emit(self.context, self.sq, &wqe, part, &mut self.host.memory, outlet)?;
             }
             self.requester.sent(part);
+            sent += 1;
+            if part.last || sent == most {
+                break;
+            }
         }
-        Ok(())
+        Ok(sent)
     }
+}
 
-    #[inline(always)]
-    fn emit(
-        &mut self,
-        wqe: &Wqe,
-        opcode: u8,
-        part: Part,
-        outlet: &mut impl Outlet,
-    ) -> Result<(), Unsent> {
-        let carries_data =
-            !matches!(opcode, opcode::RDMA_READ | opcode::ATOMIC_CS | opcode::ATOMIC_FA);
-        let (context, sq) = (self.context, &*self.sq);
-        outlet.send(
-            #[inline(always)]
-            |bytes| request_headers(bytes, context, sq, wqe, opcode, part),
-            if carries_data { part.len as usize } else { 0 },
-            #[inline(always)]
-            |bytes| {
-                if carries_data {
-                    sq.gather(wqe, part.offset, bytes, &mut self.host.memory)
-                } else {
-                    Ok(())
-                }
-            },
-        )
+/// Sends up to `most` of the commonest messages, SENDs or WRITEs of one packet and one piece. Returns
+/// their count, and all their flags. Anything else, a fault included, is left untouched.
+///
+/// The parts come as arguments, which tells the compiler that no packet overlaps them.
+#[inline(never)]
+fn send_run<const OPCODE: u8>(
+    context: &Context,
+    sq: &mut SendQueue,
+    requester: &mut Requester<Token>,
+    memory: &mut Memory,
+    outlet: &mut impl Outlet,
+    most: u32,
+) -> (u32, u8) {
+    let (mut left, mut flags) = (most, 0);
+    while left != 0 && sq.waiting() != 0 {
+        let Some(wqe) = sq.fetch_plain(OPCODE).filter(|wqe| wqe.len <= context.max_plain_len)
+        else {
+            break;
+        };
+        let part = Part { psn: requester.next_psn(), offset: 0, len: wqe.len, last: true };
+        if emit(context, sq, &wqe, part, memory, outlet).is_err() {
+            break;
+        }
+        requester.start_sent(wqe.control.token, wqe.len);
+        sq.pass(&wqe.control);
+        (left, flags) = (left - 1, flags | wqe.control.token.flags);
     }
+    (most - left, flags)
+}
+
+#[inline(always)]
+fn emit(
+    context: &Context,
+    sq: &SendQueue,
+    wqe: &Wqe,
+    part: Part,
+    memory: &mut Memory,
+    outlet: &mut impl Outlet,
+) -> Result<(), Unsent> {
+    let carries_data = !matches!(
+        wqe.control.token.opcode,
+        opcode::RDMA_READ | opcode::ATOMIC_CS | opcode::ATOMIC_FA
+    );
+    outlet.send(
+        #[inline(always)]
+        |bytes| request_headers(bytes, context, sq, wqe, part),
+        if carries_data { part.len as usize } else { 0 },
+        #[inline(always)]
+        |bytes| if carries_data { sq.gather(wqe, part.offset, bytes, memory) } else { Ok(()) },
+    )
 }
 
 #[inline(always)]
@@ -203,10 +260,9 @@ fn request_headers(
     context: &Context,
     sq: &SendQueue,
     wqe: &Wqe,
-    opcode: u8,
     part: Part,
 ) -> usize {
-    let Control { token, immediate, .. } = wqe.control;
+    let Control { token: token @ Token { opcode, .. }, immediate, .. } = wqe.control;
     let has_immediate = part.last && matches!(opcode, opcode::SEND_IMM | opcode::RDMA_WRITE_IMM);
     let position = Position { first: part.offset == 0, last: part.last, immediate: has_immediate };
     let bth = Bth {

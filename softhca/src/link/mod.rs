@@ -16,13 +16,13 @@ use wire::{HeaderBytes, Headers};
 
 use crate::transport::{Fault, Nanos};
 
-/// Another engine, as one link knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Peer(u32);
+/// Another engine, whether or not it exists. A link keeps nothing for the sake of this name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Peer(u64);
 
 impl Peer {
     /// Where packets go to be lost.
-    pub const NOBODY: Self = Self(u32::MAX);
+    pub const NOBODY: Self = Self(u64::MAX);
 }
 
 /// Responses travel apart from requests, so that neither ever waits behind the other.
@@ -47,8 +47,37 @@ pub(crate) enum Unsent {
 }
 
 /// Takes the packets that a link delivers.
-pub(crate) trait Sink {
+pub(crate) trait Sink: Sized {
     fn deliver(&mut self, packet: &Packet);
+
+    /// Takes the first of `arrivals`, and as many after it as are cheaper to take together.
+    #[inline(always)]
+    fn deliver_some(&mut self, arrivals: &mut impl Arrivals) {
+        deliver_first(self, arrivals);
+    }
+
+    /// If not, a link may leave responses where they are, for a later call.
+    fn awaits_responses(&self) -> bool {
+        true
+    }
+}
+
+/// Packets that have come from one peer, in order.
+pub(crate) trait Arrivals {
+    /// Shows `take` the first, if there is one, and moves past it if `take` says that it took it.
+    fn offer(&mut self, take: impl FnOnce(&Packet) -> bool) -> bool;
+}
+
+/// Out of line, so that a sink's code for every kind of packet stays out of its caller's loop.
+#[inline(never)]
+pub(crate) fn deliver_first(sink: &mut impl Sink, arrivals: &mut impl Arrivals) {
+    arrivals.offer(
+        #[inline(always)]
+        |packet| {
+            sink.deliver(packet);
+            true
+        },
+    );
 }
 
 pub(crate) trait Link: Send + 'static {
@@ -59,6 +88,9 @@ pub(crate) trait Link: Send + 'static {
 
     /// Prepares for a connection: traffic with `peer` is about to flow both ways.
     fn expect(&mut self, peer: Peer);
+
+    /// A hint that a request is about to be built for `peer`.
+    fn prepare(&self, _peer: Peer) {}
 
     fn outlet(&mut self, peer: Peer, lane: Lane) -> Self::Outlet<'_>;
 

@@ -104,6 +104,7 @@ impl Responder {
     }
 
     /// The first packet that has not executed.
+    #[inline(always)]
     pub fn expected(&self) -> Psn {
         self.expected
     }
@@ -134,18 +135,23 @@ impl Responder {
         executed.inspect_err(|&nak| self.owed = Some(Syndrome::Nak(nak)))
     }
 
+    /// The next packet to send, if that is an ACK. Nothing else is then owed.
+    #[inline(always)]
+    pub fn next_ack(&self) -> Option<Response> {
+        let aeth = Aeth { syndrome: Syndrome::Ack, msn: self.msn };
+        (self.unanswered == 0 && matches!(self.owed, Some(Syndrome::Ack)))
+            .then(|| Response::Acknowledge { psn: self.expected.previous(), aeth })
+    }
+
     /// The next packet to send.
     #[inline(always)]
     pub fn next_response(&self) -> Option<Response> {
         if self.unanswered != 0 {
             return self.next_answer();
         }
-        let syndrome = self.owed?;
-        let psn = match syndrome {
-            Syndrome::Ack => self.expected.previous(),
-            _ => self.failed_read.unwrap_or(self.expected),
-        };
-        Some(Response::Acknowledge { psn, aeth: Aeth { syndrome, msn: self.msn } })
+        let aeth = Aeth { syndrome: self.owed?, msn: self.msn };
+        let psn = self.failed_read.unwrap_or(self.expected);
+        self.next_ack().or(Some(Response::Acknowledge { psn, aeth }))
     }
 
     /// Moves past the packet that [`Self::next_response`] gave.

@@ -7,6 +7,7 @@
 
 #![expect(unsafe_code, reason = "the channel is memory shared with a peer")]
 
+use std::hint::cold_path;
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
@@ -18,16 +19,21 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use wire::{HeaderBytes, Headers};
 
-use crate::link::{Lane, Outlet, Packet, Payload, Peer, Sink, Unsent};
+use crate::link::{Arrivals, Lane, Outlet, Packet, Payload, Peer, Sink, Unsent};
 use crate::transport::Fault;
 
-const SLOTS: u32 = 256;
-/// Small enough to stay in cache, which decides the throughput of large messages.
-const DATA_LEN: u32 = 256 << 10;
+pub(super) const SLOTS: u32 = 1024;
+/// Long enough for a line to have left the receiver's own cache before it is written again.
+const DATA_LEN: u32 = 1 << 20;
 const LINE: usize = 64;
 const SLOT_ROOM: usize = LINE - size_of::<u32>();
-/// The packets that one lane may deliver in one step.
+/// The packets, and the bytes of the data ring, that one lane may deliver in one step. The sender
+/// hears nothing until the step ends, and must not run dry meanwhile.
 const BATCH: u32 = 64;
+const BATCH_LEN: u32 = 64 << 10;
+/// How many slots ahead each end starts to fetch, so that the transfers of a burst overlap.
+const WRITE_AHEAD: u32 = 8;
+const READ_AHEAD: u32 = 2;
 
 /// A stamp is 16 bits of sequence, 3 of header length and 13 of payload length.
 const PAYLOAD_BITS: u32 = 13;
@@ -35,14 +41,14 @@ pub(super) const MAX_PAYLOAD_LEN: usize = (1 << PAYLOAD_BITS) - 1;
 const MIN_HEADERS_LEN: usize = 12;
 
 #[repr(C, align(64))]
-struct Slot {
+struct SlotMemory {
     stamp: AtomicU32,
     bytes: [u8; SLOT_ROOM],
 }
 
 #[repr(C, align(4096))]
 struct LaneMemory {
-    slots: [Slot; SLOTS as usize],
+    slots: [SlotMemory; SLOTS as usize],
     /// A payload never wraps: one that starts near the end runs on into the slack.
     data: [u8; DATA_LEN as usize + MAX_PAYLOAD_LEN],
 }
@@ -90,6 +96,7 @@ impl Memory {
 }
 
 /// One end's place in a lane.
+#[derive(Clone, Copy)]
 struct LaneView {
     memory: NonNull<LaneMemory>,
     consumed: NonNull<AtomicU64>,
@@ -100,14 +107,30 @@ struct LaneView {
 // SAFETY: the pointers are into mappings that travel with the view.
 unsafe impl Send for LaneView {}
 
+/// A slot of a view that outlives this.
+#[derive(Clone, Copy)]
+struct Slot(NonNull<SlotMemory>);
+
+impl Slot {
+    #[inline(always)]
+    fn stamp(&self) -> &AtomicU32 {
+        // SAFETY: the slot is mapped, and opens with an atomic.
+        unsafe { self.0.cast().as_ref() }
+    }
+
+    #[inline(always)]
+    fn bytes(self) -> NonNull<u8> {
+        // SAFETY: the field lies in the slot.
+        unsafe { self.0.byte_add(offset_of!(SlotMemory, bytes)).cast() }
+    }
+}
+
 impl LaneView {
     #[inline(always)]
-    fn slot(&self) -> (&AtomicU32, NonNull<u8>) {
-        // SAFETY: the index is reduced to the ring, and the stamp is an atomic.
-        unsafe {
-            let slot = self.memory.cast::<Slot>().add((self.slots % SLOTS) as usize);
-            (slot.cast().as_ref(), slot.byte_add(offset_of!(Slot, bytes)).cast())
-        }
+    fn slot(&self, ahead: u32) -> Slot {
+        let index = self.slots.wrapping_add(ahead) % SLOTS;
+        // SAFETY: the index is reduced to the ring.
+        Slot(unsafe { self.memory.cast().add(index as usize) })
     }
 
     /// Where the next payload in the data ring starts, and the position after it.
@@ -154,10 +177,12 @@ impl Sender {
         // From here on, ours is the only mapping that can ever write the packets.
         fs::fcntl_add_seals(&packets_file, SealFlags::SHRINK | SealFlags::FUTURE_WRITE)?;
         fs::fcntl_add_seals(&progress_file, SealFlags::SHRINK)?;
-        let memory = Memory { packets, progress };
-        let lanes =
-            memory.lanes().map(|view| LaneSender { view, slot_limit: SLOTS, data_limit: DATA_LEN });
-        Ok((Self { lanes, memory }, Files { packets: packets_file, progress: progress_file }))
+        let files = Files { packets: packets_file, progress: progress_file };
+        Ok((Self::new(Memory { packets, progress }), files))
+    }
+
+    fn new(memory: Memory) -> Self {
+        Self { lanes: memory.lanes().map(LaneSender::new), memory }
     }
 
     #[inline(always)]
@@ -165,13 +190,43 @@ impl Sender {
         &mut self.lanes[lane as usize]
     }
 
+    /// Starts to take the next request's slot from the receiver, which is watching it.
+    #[inline(always)]
+    pub fn prepare(&self) {
+        let view = &self.lanes[Lane::Requests as usize].view;
+        hugepages::prefetch_for_write(view.slot(0).bytes().as_ptr());
+    }
+
     pub fn receivers_pulse(&self) -> u64 {
         self.memory.progress().pulse.0.load(Ordering::Relaxed)
     }
 }
 
+/// A channel that nobody reads. A packet for nobody is still built, because a bad key is the
+/// sender's fault wherever it goes.
+pub(super) struct Nowhere(Sender);
+
+impl Nowhere {
+    pub fn new() -> io::Result<Self> {
+        let map = |len| MmapOptions::new().len(len).map_anon().map(MmapRaw::from);
+        let (packets, progress) = (map(size_of::<[LaneMemory; 2]>())?, map(size_of::<Progress>())?);
+        Ok(Self(Sender::new(Memory { packets, progress })))
+    }
+
+    /// An empty lane.
+    pub fn lane(&mut self) -> &mut LaneSender {
+        let lane = self.0.lane(Lane::Requests);
+        *lane = LaneSender::new(LaneView { slots: 0, data: 0, ..lane.view });
+        lane
+    }
+}
+
 impl LaneSender {
-    #[inline(never)]
+    fn new(view: LaneView) -> Self {
+        Self { view, slot_limit: SLOTS, data_limit: DATA_LEN }
+    }
+
+    #[cold]
     fn look_for_room(&mut self) {
         let consumed = self.view.consumed().load(Ordering::Acquire);
         self.slot_limit = (consumed as u32).wrapping_add(SLOTS);
@@ -187,7 +242,7 @@ impl LaneSender {
     }
 }
 
-impl Outlet for LaneSender {
+impl Outlet for &mut LaneSender {
     #[inline(always)]
     fn send(
         &mut self,
@@ -198,7 +253,9 @@ impl Outlet for LaneSender {
         if !self.has_room(|lane| lane.view.slots == lane.slot_limit) {
             return Err(Unsent::Full);
         }
-        let bytes = self.view.slot().1;
+        let (slot, sequence) = (self.view.slot(0), self.view.slots.wrapping_add(1));
+        hugepages::prefetch_for_write(self.view.slot(WRITE_AHEAD).bytes().as_ptr());
+        let bytes = slot.bytes();
         // SAFETY: a slot has room for any headers, and nobody else can write it.
         let headers_len = headers(unsafe { bytes.cast().as_mut() });
         let (start, data_end) = if headers_len + len <= SLOT_ROOM {
@@ -215,9 +272,8 @@ impl Outlet for LaneSender {
         // SAFETY: `len` bytes fit either place, and nobody else can write them.
         payload(unsafe { slice::from_raw_parts_mut(start.as_ptr(), len) })
             .map_err(Unsent::Fault)?;
-        let sequence = self.view.slots.wrapping_add(1);
         let lengths = ((headers_len - MIN_HEADERS_LEN) / 4) << PAYLOAD_BITS | len;
-        self.view.slot().0.store(sequence << 16 | lengths as u32, Ordering::Release);
+        slot.stamp().store(sequence << 16 | lengths as u32, Ordering::Release);
         self.view.slots = sequence;
         if let Some(end) = data_end {
             self.view.data = end;
@@ -254,17 +310,25 @@ impl Receiver {
         self.memory.progress().pulse.0.store(pulse, Ordering::Relaxed);
     }
 
-    #[inline(always)]
     pub fn has_packets(&self) -> bool {
-        // Both loads go out before either is waited for, so that two misses cost one.
-        self.lanes[0].waiting().is_some() | self.lanes[1].waiting().is_some()
+        self.lanes.iter().any(|lane| lane.waiting().is_some())
     }
 
+    /// Says whether there were any packets.
     #[inline(always)]
-    pub fn receive(&mut self, from: Peer, sink: &mut impl Sink) {
-        for lane in &mut self.lanes {
-            lane.receive(from, sink);
+    pub fn receive(&mut self, from: Peer, sink: &mut impl Sink) -> bool {
+        let [requests, responses] = &mut self.lanes;
+        // Both loads go out before either is waited for, so that two misses cost one. A line that
+        // is not watched stays with its writer, whose next store then waits for nothing.
+        let has_requests = requests.waiting().is_some();
+        let has_responses = sink.awaits_responses() && responses.waiting().is_some();
+        if has_responses {
+            responses.receive(from, sink);
         }
+        if has_requests {
+            requests.receive(from, sink);
+        }
+        has_requests || has_responses
     }
 }
 
@@ -273,39 +337,71 @@ impl LaneView {
     #[inline(always)]
     fn waiting(&self) -> Option<u32> {
         // Only a relaxed load is sure not to write, and the mapping is read-only.
-        let stamp = self.slot().0.load(Ordering::Relaxed);
+        let stamp = self.slot(0).stamp().load(Ordering::Relaxed);
         ((stamp >> 16) as u16 == self.slots.wrapping_add(1) as u16).then_some(stamp)
     }
 
     #[inline(always)]
     fn receive(&mut self, from: Peer, sink: &mut impl Sink) {
-        let first = self.slots;
-        while let Some(stamp) = self.waiting() {
-            std::sync::atomic::fence(Ordering::Acquire);
-            let len = stamp as usize & MAX_PAYLOAD_LEN;
-            let headers_len = MIN_HEADERS_LEN + 4 * usize::from(stamp as u16 >> PAYLOAD_BITS);
-            let bytes = self.slot().1;
-            let start = if headers_len + len <= SLOT_ROOM {
-                // SAFETY: the payload was just seen to fit the slot.
-                unsafe { bytes.add(headers_len) }
-            } else {
-                let (start, end) = self.data(len);
-                self.data = end;
-                start
-            };
-            // SAFETY: a slot holds any headers. They are copied, so that they cannot change
-            // between being checked and being used. The data ring's slack holds any payload.
-            let (headers, payload) = unsafe { (snapshot(bytes), Payload::new(start, len)) };
-            sink.deliver(&Packet { from, headers, payload });
-            self.slots = self.slots.wrapping_add(1);
-            if self.slots.wrapping_sub(first) == BATCH {
+        let slots_end = self.slots.wrapping_add(BATCH);
+        let data_end = self.data.wrapping_add(BATCH_LEN);
+        let mut batch = Batch { view: self, from, slots_end, data_end };
+        loop {
+            sink.deliver_some(&mut batch);
+            if batch.waiting().is_none() {
                 break;
             }
         }
-        if self.slots != first {
-            self.consumed()
-                .store(u64::from(self.data) << 32 | u64::from(self.slots), Ordering::Release);
+        let consumed = u64::from(self.data) << 32 | u64::from(self.slots);
+        self.consumed().store(consumed, Ordering::Release);
+    }
+}
+
+/// What one lane delivers in one step.
+struct Batch<'a> {
+    view: &'a mut LaneView,
+    from: Peer,
+    slots_end: u32,
+    data_end: u32,
+}
+
+impl Batch<'_> {
+    #[inline(always)]
+    fn waiting(&self) -> Option<u32> {
+        if self.view.slots == self.slots_end { None } else { self.view.waiting() }
+    }
+}
+
+impl Arrivals for Batch<'_> {
+    #[inline(always)]
+    fn offer(&mut self, take: impl FnOnce(&Packet) -> bool) -> bool {
+        let (bytes, next) = (self.view.slot(0).bytes(), self.view.slots.wrapping_add(1));
+        let Some(stamp) = self.waiting() else { return false };
+        std::sync::atomic::fence(Ordering::Acquire);
+        let len = stamp as usize & MAX_PAYLOAD_LEN;
+        let headers_len = MIN_HEADERS_LEN + 4 * usize::from(stamp as u16 >> PAYLOAD_BITS);
+        hugepages::prefetch(self.view.slot(READ_AHEAD).bytes().as_ptr());
+        let is_in_slot = headers_len + len <= SLOT_ROOM;
+        let start = match is_in_slot {
+            // SAFETY: the payload was just seen to fit the slot.
+            true => unsafe { bytes.add(headers_len) },
+            false => self.view.data(len).0,
+        };
+        // SAFETY: a slot holds any headers. They are copied, so that they cannot change between
+        // being checked and being used. The data ring's slack holds any payload.
+        let (headers, payload) = unsafe { (snapshot(bytes), Payload::new(start, len)) };
+        if !take(&Packet { from: self.from, headers, payload }) {
+            return false;
         }
+        self.view.slots = next;
+        if !is_in_slot {
+            cold_path();
+            self.view.data = self.view.data(len).1;
+            if self.view.data.wrapping_sub(self.data_end).cast_signed() >= 0 {
+                self.slots_end = next;
+            }
+        }
+        true
     }
 }
 

@@ -8,19 +8,17 @@ mod rendezvous;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
 use rustix::event::{Timespec, epoll};
-use wire::HeaderBytes;
 
-use self::channel::{LaneSender, Receiver, Sender};
+use self::channel::{LaneSender, Nowhere, Receiver, Sender};
 use self::rendezvous::Name;
-use super::{Lane, Link, Outlet, Peer, Sink, Unsent};
+use super::{Lane, Link, Peer, Sink};
 use crate::engine::order::QP_INDEX_BITS;
-use crate::transport::{Fault, Nanos};
+use crate::transport::Nanos;
 
 /// How often to look for peers that came unannounced, or left.
 const LOOK_AROUND_EVERY: Nanos = 10_000_000;
@@ -37,8 +35,9 @@ pub(crate) struct SharedMemory {
     /// Watches every socket, so that one call shows whether any needs a closer look.
     sockets: OwnedFd,
     callers: Vec<OwnedFd>,
+    /// In order of peer: those that are reached, and those just found not to be there.
     routes: Vec<Route>,
-    peers: HashMap<Name, Peer>,
+    nowhere: Nowhere,
     inbound: Vec<Inbound>,
     now: Nanos,
     next_look: Nanos,
@@ -46,7 +45,7 @@ pub(crate) struct SharedMemory {
 }
 
 struct Route {
-    name: Name,
+    peer: Peer,
     outbound: Option<Outbound>,
     /// When a packet may next try to reach a peer that was not there.
     next_attempt: Nanos,
@@ -75,7 +74,7 @@ impl SharedMemory {
             sockets: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             callers: Vec::new(),
             routes: Vec::new(),
-            peers: HashMap::new(),
+            nowhere: Nowhere::new()?,
             inbound: Vec::new(),
             now: 0,
             next_look: 0,
@@ -89,25 +88,43 @@ impl SharedMemory {
         Ok(epoll::add(&self.sockets, socket, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
     }
 
-    fn peer_named(&mut self, name: Name) -> Peer {
-        *self.peers.entry(name).or_insert_with(|| {
-            self.routes.push(Route { name, outbound: None, next_attempt: 0, time: 0, away_for: 0 });
-            Peer(self.routes.len() as u32 - 1)
-        })
+    /// Where the route to `peer` is, or else where it belongs.
+    #[inline(always)]
+    fn find(&self, peer: Peer) -> Result<usize, usize> {
+        self.routes.binary_search_by_key(&peer, |route| route.peer)
+    }
+
+    #[inline(always)]
+    fn route(&self, peer: Peer) -> Option<&Route> {
+        self.routes.get(self.find(peer).ok()?)
+    }
+
+    fn forget_absence(&mut self, peer: Peer) {
+        if let Ok(position) = self.find(peer) {
+            self.routes[position].next_attempt = 0;
+        }
     }
 
     /// A peer that cannot be reached is a silent one, which the transport knows how to report.
     #[cold]
-    fn reach(&mut self, peer: Peer) {
-        let Some(route) = self.routes.get(peer.0 as usize) else { return };
-        if route.outbound.is_some() || self.now < route.next_attempt {
-            return;
+    fn reach(&mut self, peer: Peer) -> Option<usize> {
+        let name = peer.name()?;
+        let position = self.find(peer).unwrap_or_else(|position| {
+            let route =
+                Route { peer, outbound: None, next_attempt: 0, time: self.now, away_for: 0 };
+            self.routes.insert(position, route);
+            position
+        });
+        let route = &self.routes[position];
+        if route.outbound.is_none() && self.now >= route.next_attempt {
+            let offered = rendezvous::offer(self.name, name).ok();
+            let watched = offered.filter(|(_, socket)| self.watch(socket).is_ok());
+            let route = &mut self.routes[position];
+            route.outbound =
+                watched.map(|(sender, socket)| Outbound { sender, last_pulse: 0, socket });
+            route.next_attempt = self.now + LOOK_AROUND_EVERY;
         }
-        let offered = rendezvous::offer(self.name, route.name).ok();
-        let watched = offered.filter(|(_, socket)| self.watch(socket).is_ok());
-        let route = &mut self.routes[peer.0 as usize];
-        route.outbound = watched.map(|(sender, socket)| Outbound { sender, last_pulse: 0, socket });
-        route.next_attempt = self.now + LOOK_AROUND_EVERY;
+        Some(position)
     }
 
     /// One system call, unless a peer has come or gone.
@@ -140,8 +157,8 @@ impl SharedMemory {
         for socket in std::mem::take(&mut self.callers) {
             match rendezvous::take_offer(&socket) {
                 Ok((name, receiver)) => {
-                    let from = self.peer_named(name);
-                    self.routes[from.0 as usize].next_attempt = 0;
+                    let from = Peer::from(name);
+                    self.forget_absence(from);
                     self.inbound.push(Inbound { from, receiver, socket });
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -158,42 +175,63 @@ impl SharedMemory {
     }
 }
 
+impl From<Name> for Peer {
+    fn from(Name { mac: [a, b, c, d, e, f], shard }: Name) -> Self {
+        Self(u64::from_le_bytes([a, b, c, d, e, f, shard, 0]))
+    }
+}
+
+impl Peer {
+    fn name(self) -> Option<Name> {
+        let [mac @ .., shard, 0] = self.0.to_le_bytes() else { return None };
+        Some(Name { mac, shard })
+    }
+}
+
 /// Nothing follows the offer, so anything to read means that the other end has closed, or is broken.
 fn has_hung_up(socket: &OwnedFd) -> bool {
     rustix::io::read(socket, &mut [0]) != Err(rustix::io::Errno::AGAIN)
 }
 
 impl Link for SharedMemory {
-    type Outlet<'a> = Option<&'a mut LaneSender>;
+    type Outlet<'a> = &'a mut LaneSender;
 
     fn peer(&mut self, mac: [u8; 6], qp: u32) -> Peer {
-        self.peer_named(Name { mac, shard: (qp >> QP_INDEX_BITS) as u8 })
+        Name { mac, shard: (qp >> QP_INDEX_BITS) as u8 }.into()
     }
 
     fn expect(&mut self, peer: Peer) {
         // The name may have passed to a new engine since it was last used.
         self.look_around();
-        self.routes[peer.0 as usize].next_attempt = 0;
+        self.forget_absence(peer);
         self.reach(peer);
         self.eager_until = self.now + EAGER_FOR;
     }
 
     #[inline(always)]
-    fn outlet(&mut self, peer: Peer, lane: Lane) -> Self::Outlet<'_> {
-        if self.routes.get(peer.0 as usize)?.outbound.is_none() {
-            self.reach(peer);
+    fn prepare(&self, peer: Peer) {
+        if let Some(outbound) = self.route(peer).and_then(|route| route.outbound.as_ref()) {
+            outbound.sender.prepare();
         }
-        Some(self.routes.get_mut(peer.0 as usize)?.outbound.as_mut()?.sender.lane(lane))
+    }
+
+    #[inline(always)]
+    fn outlet(&mut self, peer: Peer, lane: Lane) -> Self::Outlet<'_> {
+        let position = match self.find(peer) {
+            Ok(position) if self.routes[position].outbound.is_some() => Some(position),
+            _ => self.reach(peer),
+        };
+        match position.and_then(|position| self.routes[position].outbound.as_mut()) {
+            Some(outbound) => outbound.sender.lane(lane),
+            None => self.nowhere.lane(),
+        }
     }
 
     #[inline(always)]
     fn receive(&mut self, sink: &mut impl Sink) -> bool {
         let mut any = false;
         for inbound in &mut self.inbound {
-            if inbound.receiver.has_packets() {
-                inbound.receiver.receive(inbound.from, sink);
-                any = true;
-            }
+            any |= inbound.receiver.receive(inbound.from, sink);
         }
         any
     }
@@ -206,6 +244,7 @@ impl Link for SharedMemory {
         for inbound in &self.inbound {
             inbound.receiver.beat(now);
         }
+        self.routes.retain(|route| route.outbound.is_some() || now < route.next_attempt);
         for route in &mut self.routes {
             let is_away = route.outbound.as_mut().is_some_and(|outbound| {
                 let pulse = outbound.sender.receivers_pulse();
@@ -217,31 +256,10 @@ impl Link for SharedMemory {
     }
 
     fn peer_time(&self, peer: Peer) -> Nanos {
-        self.routes.get(peer.0 as usize).map_or(self.now, |route| route.time)
+        self.route(peer).map_or(self.now, |route| route.time)
     }
 
     fn has_stalled(&self, peer: Peer) -> bool {
-        self.routes.get(peer.0 as usize).is_some_and(|route| route.away_for >= STALLED_AFTER)
+        self.route(peer).is_some_and(|route| route.away_for >= STALLED_AFTER)
     }
-}
-
-impl Outlet for Option<&mut LaneSender> {
-    #[inline(always)]
-    fn send(
-        &mut self,
-        headers: impl FnOnce(&mut HeaderBytes) -> usize,
-        len: usize,
-        payload: impl FnOnce(&mut [u8]) -> Result<(), Fault>,
-    ) -> Result<(), Unsent> {
-        match self {
-            Some(lane) => lane.send(headers, len, payload),
-            None => discard(len, payload),
-        }
-    }
-}
-
-/// A packet for nobody is still built, because a bad key is the sender's fault wherever it goes.
-#[cold]
-fn discard(len: usize, payload: impl FnOnce(&mut [u8]) -> Result<(), Fault>) -> Result<(), Unsent> {
-    payload(&mut [0; channel::MAX_PAYLOAD_LEN][..len]).map_err(Unsent::Fault)
 }

@@ -14,9 +14,9 @@ use rustix::net::{
 
 use super::channel::MAX_PAYLOAD_LEN;
 use super::*;
-use crate::link::Packet;
+use crate::link::{Outlet, Packet, Unsent};
 
-const SLOTS: usize = 256;
+const SLOTS: usize = channel::SLOTS as usize;
 const SLOT_LEN: usize = 64;
 
 /// Descriptors are counted for the whole process, so the test that calls this gets one to itself.
@@ -55,12 +55,11 @@ impl SharedMemory {
     }
 
     fn send_to(&mut self, to: Name, bytes: &[u8]) -> Result<(), Unsent> {
-        let peer = self.peer_named(to);
         let fill = |payload: &mut [u8]| {
             payload.copy_from_slice(bytes);
             Ok(())
         };
-        self.outlet(peer, Lane::Requests).send(|_| 12, bytes.len(), fill)
+        self.outlet(to.into(), Lane::Requests).send(|_| 12, bytes.len(), fill)
     }
 
     fn look(&mut self) {
@@ -229,6 +228,44 @@ fn callers_that_offer_nothing_are_bounded_and_keep_nobody_out() {
 }
 
 #[test]
+fn a_response_stays_in_its_lane_until_it_is_awaited() {
+    struct Patient(Vec<Vec<u8>>);
+
+    impl Sink for Patient {
+        fn deliver(&mut self, packet: &Packet) {
+            self.0.deliver(packet);
+        }
+
+        fn awaits_responses(&self) -> bool {
+            false
+        }
+    }
+
+    alone(|| {
+        let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
+        sender.outlet(receiver.name.into(), Lane::Responses).send(|_| 12, 0, |_| Ok(())).unwrap();
+        sender.send_to(receiver.name, b"request").unwrap();
+        receiver.look();
+        let mut patient = Patient(Vec::new());
+        while receiver.receive(&mut patient) {}
+        assert_eq!(patient.0, [b"request"]);
+        assert_eq!(receiver.collect(), [b""]);
+    });
+}
+
+#[test]
+fn peers_that_were_never_there_are_forgotten() {
+    alone(|| {
+        let mut link = SharedMemory::anywhere();
+        let absent = SharedMemory::anywhere().name;
+        (0..100).for_each(|shard| link.send_to(Name { shard, ..absent }, b"lost").unwrap());
+        assert_eq!(link.routes.len(), 100);
+        link.look();
+        assert!(link.routes.is_empty());
+    });
+}
+
+#[test]
 fn what_a_peer_sent_before_it_left_is_delivered() {
     alone(|| {
         let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
@@ -245,7 +282,7 @@ fn what_a_peer_sent_before_it_left_is_delivered() {
 fn a_peer_that_pauses_stops_its_clock_and_one_that_leaves_with_packets_unread_does_not() {
     alone(|| {
         let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
-        let (name, peer) = (receiver.name, sender.peer_named(receiver.name));
+        let (name, peer) = (receiver.name, Peer::from(receiver.name));
         (0..SLOTS).for_each(|_| sender.send_to(name, b"old").unwrap());
         receiver.look();
         sender.look();
@@ -267,7 +304,7 @@ fn a_peer_that_pauses_stops_its_clock_and_one_that_leaves_with_packets_unread_do
 }
 
 #[test]
-fn descriptors_and_mappings_stay_flat_while_peers_come_and_go() {
+fn descriptors_mappings_and_routes_stay_flat_while_peers_come_and_go() {
     alone(|| {
         let mappings = || {
             std::fs::read_to_string("/proc/self/maps").unwrap().matches("spinverbs-link").count()
@@ -283,5 +320,6 @@ fn descriptors_and_mappings_stay_flat_while_peers_come_and_go() {
         }
         server.look();
         assert_eq!((descriptors(), mappings()), before);
+        assert!(server.routes.is_empty() && server.inbound.is_empty());
     });
 }
