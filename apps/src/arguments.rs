@@ -34,11 +34,21 @@ pub enum Command {
     /// Show a device's attributes, and this host's ConnectX functions
     Info(DeviceArguments),
     /// Serve a software ConnectX to QEMU's vfio-user-pci device
-    Softhca {
-        /// The Unix socket to listen at
-        #[arg(long, value_name = "PATH")]
-        socket: PathBuf,
-    },
+    Softhca(ServeArguments),
+}
+
+#[derive(Args)]
+pub struct ServeArguments {
+    /// The Unix socket to listen at
+    #[arg(long, value_name = "PATH")]
+    pub socket: PathBuf,
+    /// Inject packet faults, short link cuts and QP errors, picked by this seed
+    #[arg(long, value_name = "SEED")]
+    pub faults: Option<u64>,
+    /// Faults a second, while the guest has a connection
+    #[arg(long, value_name = "N", default_value_t = 100, requires = "faults")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pub fault_rate: u32,
 }
 
 #[derive(Args)]

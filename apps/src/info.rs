@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use spinverbs::pci::{self, Listing};
-use spinverbs::{Attributes, is_connectx};
+use spinverbs::{Attributes, Evidence, is_connectx};
 
 use crate::arguments::DeviceArguments;
 use crate::error::Result;
@@ -15,10 +15,23 @@ pub fn run(arguments: &DeviceArguments) -> Result<Report> {
     report.line(format_args!("{BOLD}Device{BOLD:#}"));
     // Making a poller is what probes the doorbell.
     Setup::of(&device.poller()?).add_to(&mut report);
+    add_evidence(&mut report, device.evidence());
     add_port(&mut report, device.attributes());
     add_limits(&mut report, device.attributes());
     add_functions(&mut report, &pci::find(is_connectx));
     Ok(report)
+}
+
+fn add_evidence(report: &mut Report, evidence: Evidence) {
+    let (key, text) = match evidence {
+        Evidence::Exact => ("exact", "exact: a stopped QP tells what it executed"),
+        Evidence::CountOnly => {
+            ("count-only", "count-only: a WRITE's or an atomic's outcome may be unknown")
+        }
+        Evidence::None => ("none", "no replay: a stopped QP can lose a message that it accepted"),
+    };
+    report.row("recovery", text);
+    report.keys(json!({ "evidence": key }));
 }
 
 fn add_port(report: &mut Report, device: &Attributes) {

@@ -43,6 +43,6 @@ fn run(command: &Command) -> Result<Report> {
         Command::Lat(arguments) => lat::run(arguments),
         Command::Bw(arguments) => bw::run(arguments),
         Command::Info(device) => info::run(device),
-        Command::Softhca { socket } => serve::run(socket),
+        Command::Softhca(arguments) => serve::run(arguments),
     }
 }

@@ -11,6 +11,7 @@ use crossbeam_queue::SegQueue;
 
 use crate::iommu::{Iommu, Mapping};
 use crate::key::Key;
+use crate::{Faults, Options};
 
 /// Beyond this many, further violations say nothing new.
 const MAX_VIOLATIONS: usize = 256;
@@ -54,6 +55,7 @@ pub(crate) struct Settings {
 pub(crate) struct Backplane {
     pub iommu: Iommu,
     pub events: SegQueue<Event>,
+    pub faults: Option<Faults>,
     generation: AtomicU64,
     settings: Mutex<Settings>,
     keys: Mutex<HashMap<u32, Arc<Key>>>,
@@ -61,6 +63,11 @@ pub(crate) struct Backplane {
 }
 
 impl Backplane {
+    pub fn new(options: &Options) -> Arc<Self> {
+        let faults = options.fault_seed.map(|seed| Faults::new(seed, options.clock.clone()));
+        Arc::new(Self { faults, ..Self::default() })
+    }
+
     #[inline(always)]
     pub fn generation(&self) -> u64 {
         self.generation.load(Ordering::Acquire)

@@ -17,7 +17,7 @@ use pci::{Caching, Description, DoorbellRegister, DoorbellWindow, Error, Functio
 use crate::backplane::{Backplane, lock};
 use crate::card::Card;
 use crate::iommu::Mapping;
-use crate::{Allocations, Failure, Options, Violation, VirtualClock, clock};
+use crate::{Allocations, Failure, Faults, Options, Violation, VirtualClock, clock};
 
 /// A software ConnectX. A clone is another handle on the same card.
 #[derive(Clone)]
@@ -41,7 +41,7 @@ struct Addresses {
 impl SoftHca {
     /// A card as vfio-pci hands one over: just reset, with memory decoding on and bus mastering off.
     pub fn new(options: Options) -> Self {
-        let backplane = Arc::<Backplane>::default();
+        let backplane = Backplane::new(&options);
         let free = IovaSpace::new(options.iova_ranges.iter().cloned());
         let (write_combining, clock) = (options.write_combining, options.clock.clone());
         let mut card = Card::new(options, backplane.clone());
@@ -78,6 +78,11 @@ impl SoftHca {
     /// The number of DMA mappings.
     pub fn mappings(&self) -> usize {
         lock(&self.0.addresses).mapped.len()
+    }
+
+    /// The way to inject faults, if the card was given an [`Options::fault_seed`].
+    pub fn faults(&self) -> Option<Faults> {
+        self.0.backplane.faults.clone()
     }
 
     /// Makes the card fail.

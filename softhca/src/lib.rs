@@ -4,7 +4,8 @@
 //! driver in the same process, and the `serve` feature offers it to a QEMU guest.
 //!
 //! It refuses what firmware refuses. Where a card would fail without a word it fails likewise, and
-//! also records a [`Violation`].
+//! also records a [`Violation`]. It can be made to suffer [`Faults`], and to run on a
+//! [`VirtualClock`].
 //!
 //! ```
 //! use softhca::{Options, SoftHca};
@@ -21,6 +22,7 @@ mod clock;
 mod config;
 mod device;
 mod engine;
+mod faults;
 mod firmware;
 mod iommu;
 mod key;
@@ -34,7 +36,11 @@ pub use backplane::Violation;
 pub use card::Failure;
 pub use clock::VirtualClock;
 pub use device::SoftHca;
-pub use engine::EngineOptions;
+pub use engine::{EngineOptions, Flaw};
+pub use faults::{
+    Armed, CommandRule, Cut, Damage, Execution, Fate, FaultKind, Faults, Mischief, Mishap,
+    Operation, PacketRule, QpFault, Rule, Traffic,
+};
 pub use firmware::Allocations;
-pub use link::Loss;
+pub use mlx5::command::opcode;
 pub use options::{CommandOrder, Model, MtuRequest, Options, PageBudget};

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::{EngineOptions, VirtualClock};
+use crate::{EngineOptions, Flaw, VirtualClock};
 
 /// A card's personality. The default is a quick ConnectX-5 physical function.
 #[derive(Clone, Debug)]
@@ -41,6 +41,10 @@ pub struct Options {
     pub engine: EngineOptions,
     /// The clock for the card and its driver to run on, in place of the host's.
     pub clock: Option<VirtualClock>,
+    /// Lets [`Faults`](crate::Faults) be injected, and seeds their dice. Such a card is a little slower.
+    pub fault_seed: Option<u64>,
+    /// A way for QUERY_QP to mislead.
+    pub flaw: Option<Flaw>,
 }
 
 impl Default for Options {
@@ -63,6 +67,8 @@ impl Default for Options {
             iova_ranges: vec![0..=0xfedf_ffff, 0xfef0_0000..=(1 << 48) - 1],
             engine: EngineOptions::default(),
             clock: None,
+            fault_seed: None,
+            flaw: None,
         }
     }
 }

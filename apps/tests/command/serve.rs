@@ -6,6 +6,16 @@ use std::os::unix::net::UnixStream;
 use crate::harness::{Running, spinverbs};
 
 #[test]
+fn a_client_with_no_connection_suffers_no_faults() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = spinverbs("softhca --socket hca --faults 1 --fault-rate 10000 --json");
+    let server = Running::start(command.current_dir(&folder));
+    server.await_line("serving a software ConnectX at ");
+    drop(UnixStream::connect(folder.path().join("hca")).unwrap());
+    assert_eq!(server.wait().json()["faults"], 0);
+}
+
+#[test]
 fn the_server_ends_with_its_client_and_removes_its_socket() {
     let folder = tempfile::tempdir().unwrap();
     let start = || Running::start(spinverbs("softhca --socket hca --json").current_dir(&folder));

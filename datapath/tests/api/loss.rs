@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use spinverbs::softhca::{EngineOptions, Loss};
+use spinverbs::softhca::{Fate, Options, PacketRule};
 use spinverbs::{Access, QpConfig, RemoteWindow, Request};
 
 use crate::support::*;
@@ -75,16 +75,19 @@ impl Model {
     }
 }
 
-fn run(loss: Loss) -> Pair {
-    println!("{loss:?}");
-    let setup = Setup::with_engine(EngineOptions { loss: Some(loss), ..Default::default() });
+fn run(seed: u64, chance: f64, fates: &[Fate]) -> Pair {
+    println!("seed {seed}");
+    let card = Options { fault_seed: Some(seed), ..Options::default() };
+    let setup = Setup { card, ..Setup::default() };
     let ack_timeout = Duration::from_millis(2);
     let first_psn = Some((1 << 24) - 1000);
     let config = QpConfig { mtu: Some(256), send_depth: 16, ack_timeout, first_psn, ..qp_config() };
     let mut pair = setup.pair(&config);
+    let faults = pair.cards[0].hca.faults().unwrap();
+    fates.iter().for_each(|&fate| _ = faults.on_packets(PacketRule::new(fate).chance(chance)));
     let window = pair.b.expose(&[0; WINDOW_LEN], Access::ALL);
     let mut model = Model {
-        random: fastrand::Rng::with_seed(loss.seed),
+        random: fastrand::Rng::with_seed(seed),
         window: window.remote(),
         memory: vec![0; WINDOW_LEN],
         counter: 0,
@@ -116,26 +119,27 @@ fn run(loss: Loss) -> Pair {
 
 #[test]
 fn lost_packets_are_sent_again() {
-    let mut pair = run(Loss { seed: 1, drop: 0.05, ..Loss::default() });
+    let mut pair = run(1, 0.05, &[Fate::Drop]);
     let counters = pair.a.poller.counters().unwrap().unwrap();
     assert!(counters.ack_timeouts != 0 && counters.sequence_naks_received != 0, "{counters:?}");
 }
 
 #[test]
 fn repeated_packets_execute_once() {
-    let mut pair = run(Loss { seed: 2, duplicate: 0.3, ..Loss::default() });
+    let mut pair = run(2, 0.3, &[Fate::Duplicate]);
     assert_ne!(pair.b.poller.counters().unwrap().unwrap().duplicate_requests, 0);
 }
 
 #[test]
 fn reordered_packets_execute_in_order() {
-    let mut pair = run(Loss { seed: 3, reorder: 0.05, ..Loss::default() });
+    let mut pair = run(3, 0.05, &[Fate::Reorder]);
     assert_ne!(pair.b.poller.counters().unwrap().unwrap().out_of_sequence, 0);
 }
 
 #[test]
-fn all_three_at_once_change_nothing() {
+fn all_fates_at_once_change_nothing() {
+    let late = Fate::Delay(Duration::from_micros(300));
     for seed in 4..8 {
-        run(Loss { seed, drop: 0.03, duplicate: 0.03, reorder: 0.03 });
+        run(seed, 0.02, &[Fate::Drop, Fate::Duplicate, Fate::Reorder, Fate::Corrupt, late]);
     }
 }

@@ -119,6 +119,11 @@ impl CompletionQueue {
         true
     }
 
+    /// Overruns, whether or not it is full.
+    pub fn overflow(&mut self) {
+        (self.overrun, self.limit) = (true, self.produced);
+    }
+
     #[cold]
     fn look_for_room(&mut self) -> bool {
         let size = 1u32 << self.log_size;

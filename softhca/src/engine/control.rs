@@ -28,7 +28,13 @@ pub(super) fn obey(core: &mut Core<impl Link>, order: Order) -> Answer {
                 .unwrap_or(Answer::Gone);
         }
         Order::QueryQp { number } => {
-            return queues.change(number, |qp, _| Answer::Qp(qp.status())).unwrap_or(Answer::Gone);
+            let Some(mut status) = queues.change(number, |qp, _| qp.status()) else {
+                return Answer::Gone;
+            };
+            if let Some(saboteur) = link.saboteur() {
+                status.next_receive_psn = saboteur.reported_psn(number, status.next_receive_psn);
+            }
+            return Answer::Qp(status);
         }
         Order::DestroyQp { number } => queues.remove(number),
         Order::QueryCounters { set } => {

@@ -15,6 +15,7 @@ pub(crate) mod order;
 mod queue_pair;
 mod queues;
 mod receive_queue;
+mod sabotage;
 mod send_queue;
 mod transmit;
 
@@ -25,10 +26,12 @@ use self::clock::Clock;
 use self::doorbell::{Rung, Watcher};
 use self::order::{Desk, Inbox};
 use self::queues::Queues;
-use crate::Options;
+pub use self::sabotage::Flaw;
+pub(crate) use self::sabotage::Saboteur;
 use crate::backplane::Backplane;
-use crate::link::{Link, Loss, Lossy, Packet, SharedMemory, Sink};
+use crate::link::{Faulty, Link, Packet, SharedMemory, Sink};
 use crate::transport::Nanos;
+use crate::{Faults, Options};
 
 /// How often timers and the link are looked at.
 const TICK: Nanos = 1_000_000;
@@ -40,8 +43,6 @@ pub struct EngineOptions {
     pub blueflame: bool,
     /// Starts a WQE as soon as the doorbell record covers it, without waiting for the doorbell.
     pub eager_fetch: bool,
-    /// Mistreats arriving packets.
-    pub loss: Option<Loss>,
 }
 
 /// What a caller that sleeps between steps should do next.
@@ -76,10 +77,15 @@ pub(crate) fn start(
 ) -> io::Result<(Desk, Box<dyn Engine>)> {
     let (desk, inbox) = order::desk();
     let link = SharedMemory::new(mac, shard)?;
+    // A flaw takes the same machinery as faults do, with a plan that stays empty.
+    let faults = backplane.faults.clone().or_else(|| options.flaw.map(|_| Faults::new(0, None)));
     let queues = Queues::new(backplane);
-    let engine: Box<dyn Engine> = match options.engine.loss {
+    let engine: Box<dyn Engine> = match faults {
         None => Box::new(Core::new(link, queues, inbox, options)),
-        Some(loss) => Box::new(Core::new(Lossy::new(link, loss), queues, inbox, options)),
+        Some(faults) => {
+            let saboteur = Saboteur::new(faults.clone(), options.flaw);
+            Box::new(Core::new(Faulty::new(link, faults, shard, saboteur), queues, inbox, options))
+        }
     };
     Ok((desk, engine))
 }
@@ -112,6 +118,9 @@ impl<L: Link> Core<L> {
         let mut busy = false;
         if self.queues.refresh() {
             self.take_doorbells();
+            if let Some(saboteur) = self.link.saboteur() {
+                saboteur.act(&mut self.queues);
+            }
             // Requests leave before packets are looked for, and acknowledgements before the caller
             // learns of what they acknowledge: it may never step again.
             busy |= self.queues.transmit(&mut self.link);

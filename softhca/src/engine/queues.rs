@@ -100,6 +100,10 @@ impl Queues {
         }
     }
 
+    pub fn get(&mut self, number: u32) -> Option<&mut QueuePair> {
+        self.table.get(number)
+    }
+
     /// Changes a QP, and gives it a turn to act on the change.
     pub fn change<T>(
         &mut self,
@@ -263,6 +267,10 @@ fn needs_timer(qp: &QueuePair) -> bool {
 }
 
 impl Sink for Queues {
+    fn deliver_through(&mut self, saboteur: &mut super::Saboteur, packet: &Packet) {
+        saboteur.deliver(self, packet);
+    }
+
     #[inline(always)]
     fn deliver(&mut self, packet: &Packet) {
         // A datagram has its network header in its payload, and is measured later.

@@ -14,7 +14,7 @@ pub(super) struct ReceiveQueue {
     record: Record,
     byte_mask: usize,
     wqe_len: usize,
-    domain: u32,
+    pub domain: u32,
     /// The oldest WQE that has not completed.
     next: u32,
     /// The doorbell record, as last read.

@@ -10,6 +10,7 @@ mod command;
 mod counter;
 mod cq;
 mod event;
+mod faults;
 mod lifecycle;
 mod mailbox;
 mod mkey;
@@ -39,6 +40,7 @@ use self::segment::Segment;
 use self::uar::Shards;
 use crate::Options;
 use crate::backplane::{Backplane, Settings};
+use crate::faults::{Change, Faults};
 
 pub(crate) const BAR_LEN: usize = 32 << 20;
 /// Both halves together.
@@ -57,6 +59,8 @@ pub(crate) struct Firmware {
     last_refusal: Option<String>,
     abandoned_objects: usize,
     abandoned_pages: usize,
+    /// For injected faults.
+    dice: Option<fastrand::Rng>,
 
     // These do not.
     segment: Segment,
@@ -80,6 +84,7 @@ impl Firmware {
             last_refusal: None,
             abandoned_objects: 0,
             abandoned_pages: 0,
+            dice: None,
             segment: Segment::new(&options),
             queue: Queue::default(),
             lifecycle: Lifecycle::default(),
@@ -93,6 +98,9 @@ impl Firmware {
     }
 
     pub fn reset(&mut self) {
+        if let Some(faults) = self.faults() {
+            faults.note(Change::Reset);
+        }
         self.release_everything();
         self.abandoned_pages += self.pages.owned();
         self.segment = Segment::new(&self.options);
@@ -112,7 +120,7 @@ impl Firmware {
             return false;
         }
         let training = self.advance_link();
-        let more_events = self.forward_events();
+        let more_events = self.faults().is_some_and(Faults::holds_events) || self.forward_events();
         let pending = self.advance_commands();
         self.request_pages();
         training || more_events || pending

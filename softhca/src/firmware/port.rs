@@ -109,8 +109,10 @@ impl Firmware {
 
     /// Brings the link towards the state that it should have, and answers whether it is training.
     pub(super) fn advance_link(&mut self) -> bool {
+        let is_plugged =
+            self.cable_plugged && !self.faults().is_some_and(crate::Faults::is_unplugged);
         let link = match self.port.link {
-            _ if !(self.port.admin_up && self.cable_plugged) => Link::Down,
+            _ if !(self.port.admin_up && is_plugged) => Link::Down,
             Link::Down => Link::Training { since: self.options.now() },
             Link::Training { since } if self.options.now() - since >= self.options.link_delay => {
                 Link::Up

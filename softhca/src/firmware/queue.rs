@@ -11,8 +11,8 @@ use super::command::{Reply, Sequel};
 use super::lifecycle::Phase;
 use super::mailbox::Envelope;
 use super::refusal::Refusal;
-use crate::CommandOrder;
 use crate::engine::order::{Answer, Ticket};
+use crate::{CommandOrder, Mishap};
 
 #[derive(Default)]
 pub(super) struct Queue {
@@ -36,6 +36,8 @@ struct Pending {
 /// What a command is waiting for.
 enum Wait {
     Turn,
+    /// Its turn to be refused, by an injected fault.
+    Refusal,
     /// It fails if the count of the driver's denials moves on from this.
     Pages {
         denials: u64,
@@ -75,8 +77,9 @@ impl Firmware {
             let due = self.is_running() && self.options.now() >= command.due;
             match due.then(|| self.advance(&mut command)).flatten() {
                 Some(result) => {
-                    let output =
-                        result.unwrap_or_else(|refusal| self.refuse(&command.input, refusal));
+                    let output = result
+                        .inspect(|output| self.note_success(&command.input, output))
+                        .unwrap_or_else(|refusal| self.refuse(&command.input, refusal));
                     self.finish(command.slot, command.envelope, Ok(output));
                 }
                 None => self.queue.pending.push(command),
@@ -103,7 +106,13 @@ impl Firmware {
         match envelope.open(iommu, self.capabilities.checksum()) {
             Ok(input) => {
                 let due = self.options.now().saturating_add(self.options.command_delay);
-                let command = Pending { slot, envelope, input, due, wait: Wait::Turn };
+                let (due, wait) = match self.mishap(&input) {
+                    None => (due, Wait::Turn),
+                    Some(Mishap::Slow(delay)) => (due.saturating_add(delay), Wait::Turn),
+                    Some(Mishap::Refuse) => (due, Wait::Refusal),
+                    Some(Mishap::Hang) => return,
+                };
+                let command = Pending { slot, envelope, input, due, wait };
                 match self.options.command_order {
                     CommandOrder::OldestFirst => self.queue.pending.push(command),
                     CommandOrder::NewestFirst => self.queue.pending.insert(0, command),
@@ -117,6 +126,7 @@ impl Firmware {
     fn advance(&mut self, command: &mut Pending) -> Option<Result<Vec<u8>, Refusal>> {
         let denials = self.pages.denials();
         let reply = match mem::replace(&mut command.wait, Wait::Turn) {
+            Wait::Refusal => Err(Refusal::new(status::INT_ERR, "a fault was injected")),
             Wait::Pages { denials: before } if before != denials => {
                 Err(Refusal::new(status::NO_RES_ERR, "the driver had no pages to give"))
             }

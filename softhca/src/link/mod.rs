@@ -3,17 +3,17 @@
 //! A link may lose, repeat or reorder packets. What it delivers comes from outside, and is never
 //! trusted. It does not block: a full outlet says so, and the engine tries again on a later step.
 
-mod lossy;
+mod faulty;
 mod payload;
 mod shared;
 
-pub use lossy::Loss;
-pub(crate) use lossy::Lossy;
+pub(crate) use faulty::Faulty;
 pub(crate) use payload::Payload;
 pub(crate) use shared::SharedMemory;
 
 use wire::{HeaderBytes, Headers};
 
+use crate::engine::Saboteur;
 use crate::transport::{Fault, Nanos};
 
 /// Another engine, whether or not it exists. A link keeps nothing for the sake of this name.
@@ -38,6 +38,27 @@ pub(crate) struct Packet<'a> {
     pub payload: Payload<'a>,
 }
 
+/// A packet that is kept for later.
+pub(crate) struct OwnedPacket {
+    from: Peer,
+    headers: Headers,
+    payload: Vec<u8>,
+}
+
+impl From<&Packet<'_>> for OwnedPacket {
+    fn from(packet: &Packet) -> Self {
+        let mut payload = vec![0; packet.payload.len()];
+        packet.payload.copy_into(&mut payload);
+        Self { from: packet.from, headers: packet.headers, payload }
+    }
+}
+
+impl OwnedPacket {
+    pub fn borrow(&self) -> Packet<'_> {
+        Packet { from: self.from, headers: self.headers, payload: self.payload[..].into() }
+    }
+}
+
 /// Why a packet did not leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Unsent {
@@ -49,6 +70,11 @@ pub(crate) enum Unsent {
 /// Takes the packets that a link delivers.
 pub(crate) trait Sink: Sized {
     fn deliver(&mut self, packet: &Packet);
+
+    /// Takes a packet from a link with faults. A sink that has QPs lets the saboteur at them.
+    fn deliver_through(&mut self, _: &mut Saboteur, packet: &Packet) {
+        self.deliver(packet);
+    }
 
     /// Takes the first of `arrivals`, and as many after it as are cheaper to take together.
     #[inline(always)]
@@ -105,6 +131,12 @@ pub(crate) trait Link: Send + 'static {
 
     /// Whether `peer` has not run for so long that a datagram should no longer wait for it.
     fn has_stalled(&self, peer: Peer) -> bool;
+
+    /// On a link with faults, takes in any new ones, and lends out what inflicts them on QPs.
+    #[inline(always)]
+    fn saboteur(&mut self) -> Option<&mut Saboteur> {
+        None
+    }
 }
 
 pub(crate) trait Outlet {

@@ -21,7 +21,7 @@ use self::socket::SocketFile;
 use crate::backplane::Backplane;
 use crate::card::Card;
 use crate::engine::{Activity, Engine};
-use crate::{Options, Violation};
+use crate::{Faults, Options, Violation};
 
 /// How soon the device looks again for packets and timers.
 const NAP: Duration = Duration::from_micros(100);
@@ -64,6 +64,7 @@ pub enum ServeError {
 pub struct Server {
     protocol: vfio_user::Server,
     options: Options,
+    backplane: Arc<Backplane>,
     _file: SocketFile,
 }
 
@@ -77,12 +78,18 @@ impl Server {
             backend::interrupts(),
             backend::regions(),
         );
-        Ok(Self { protocol, options, _file: file })
+        Ok(Self { protocol, backplane: Backplane::new(&options), options, _file: file })
+    }
+
+    /// The way for another thread to inject faults while the card is served, if it was given an
+    /// [`Options::fault_seed`].
+    pub fn faults(&self) -> Option<Faults> {
+        self.backplane.faults.clone()
     }
 
     /// Waits for a client, and serves it until it leaves.
     pub fn run(self, on_violation: impl FnMut(Violation)) -> Result<(), ServeError> {
-        let backplane = Arc::<Backplane>::default();
+        let backplane = self.backplane;
         let mut card = Card::new(self.options, backplane.clone());
         let engine = card.firmware.start_common_engine().map_err(ServeError::Start)?;
         let (sender, jobs) = mpsc::sync_channel(MAX_JOBS);
