@@ -142,6 +142,10 @@ impl<L: Link> Link for Faulty<L> {
         self.link.expect(peer);
     }
 
+    fn prepare(&self, peer: Peer) {
+        self.link.prepare(peer);
+    }
+
     fn outlet(&mut self, peer: Peer, lane: Lane) -> Self::Outlet<'_> {
         self.link.outlet(if self.network.is_cut() { Peer::NOBODY } else { peer }, lane)
     }

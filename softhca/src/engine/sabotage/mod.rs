@@ -168,7 +168,8 @@ impl Ambush {
             return false;
         }
         if qp.requester.as_ref().is_some_and(|requester| !requester.is_idle()) {
-            (qp.sq.posted, self.hides_requests) = (qp.sq.next, true);
+            qp.sq.posted = qp.sq.next();
+            self.hides_requests = true;
             return false;
         }
         qp.fail_send(host, Fault::LocalProtection);
