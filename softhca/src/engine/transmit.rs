@@ -131,6 +131,10 @@ impl Requests<'_> {
             let sent = match self.sq.control(self.sq.next()).token.opcode {
                 opcode::SEND => self.send_run::<{ opcode::SEND }>(most, &mut outlet),
                 opcode::RDMA_WRITE => self.send_run::<{ opcode::RDMA_WRITE }>(most, &mut outlet),
+                opcode::SEND_IMM => self.send_run::<{ opcode::SEND_IMM }>(most, &mut outlet),
+                opcode::RDMA_WRITE_IMM => {
+                    self.send_run::<{ opcode::RDMA_WRITE_IMM }>(most, &mut outlet)
+                }
                 _ => 0,
             };
             if self.sq.waiting() == 0 {

@@ -31,9 +31,10 @@ const SLOT_ROOM: usize = LINE - size_of::<u32>();
 /// hears nothing until the step ends, and must not run dry meanwhile.
 const BATCH: u32 = 64;
 const BATCH_LEN: u32 = 64 << 10;
-/// How many slots ahead each end starts to fetch, so that the transfers of a burst overlap.
+/// How many slots ahead a sender starts to take them back, so that a burst's transfers overlap.
 const WRITE_AHEAD: u32 = 8;
-const READ_AHEAD: u32 = 2;
+/// The responses that are fetched together, once they have been left to pile up.
+const READ_AHEAD: u32 = 16;
 
 /// A stamp is 16 bits of sequence, 3 of header length and 13 of payload length.
 const PAYLOAD_BITS: u32 = 13;
@@ -190,11 +191,13 @@ impl Sender {
         &mut self.lanes[lane as usize]
     }
 
-    /// Starts to take the next request's slot from the receiver, which is watching it.
+    /// Starts to take the next request's slot from the receiver, which is watching it, and the line
+    /// where its payload may go.
     #[inline(always)]
     pub fn prepare(&self) {
         let view = &self.lanes[Lane::Requests as usize].view;
         hugepages::prefetch_for_write(view.slot(0).bytes().as_ptr());
+        hugepages::prefetch_for_write(view.data(0).0.as_ptr());
     }
 
     pub fn receivers_pulse(&self) -> u64 {
@@ -264,6 +267,7 @@ impl Outlet for &mut LaneSender {
         } else {
             assert!(len <= MAX_PAYLOAD_LEN);
             let (start, end) = self.view.data(len);
+            hugepages::prefetch_for_write(start.as_ptr().wrapping_add(WRITE_AHEAD as usize * LINE));
             if !self.has_room(|lane| lane.data_limit.wrapping_sub(end).cast_signed() < 0) {
                 return Err(Unsent::Full);
             }
@@ -284,6 +288,8 @@ impl Outlet for &mut LaneSender {
 
 pub(super) struct Receiver {
     lanes: [LaneView; 2],
+    /// Whether the last call to [`Self::receive`] looked for responses.
+    was_awaiting: bool,
     memory: Memory,
 }
 
@@ -303,7 +309,7 @@ impl Receiver {
             .map_raw_read_only(&files.packets)?;
         let progress = options(&files.progress, size_of::<Progress>())?.map_raw(&files.progress)?;
         let memory = Memory { packets, progress };
-        Ok(Self { lanes: memory.lanes(), memory })
+        Ok(Self { lanes: memory.lanes(), was_awaiting: true, memory })
     }
 
     pub fn beat(&self, pulse: u64) {
@@ -321,13 +327,18 @@ impl Receiver {
         // Both loads go out before either is waited for, so that two misses cost one. A line that
         // is not watched stays with its writer, whose next store then waits for nothing.
         let has_requests = requests.waiting().is_some();
-        let has_responses = sink.awaits_responses() && responses.waiting().is_some();
+        let is_awaiting = sink.awaits_responses();
+        let has_responses = is_awaiting && responses.waiting().is_some();
         if has_responses {
+            if !self.was_awaiting {
+                responses.read_ahead();
+            }
             responses.receive(from, sink);
         }
         if has_requests {
             requests.receive(from, sink);
         }
+        self.was_awaiting = is_awaiting;
         has_requests || has_responses
     }
 }
@@ -339,6 +350,12 @@ impl LaneView {
         // Only a relaxed load is sure not to write, and the mapping is read-only.
         let stamp = self.slot(0).stamp().load(Ordering::Relaxed);
         ((stamp >> 16) as u16 == self.slots.wrapping_add(1) as u16).then_some(stamp)
+    }
+
+    /// A reader that has kept up must not do this, or it takes slots from under their writer.
+    #[inline(always)]
+    fn read_ahead(&self) {
+        (1..READ_AHEAD).for_each(|ahead| hugepages::prefetch(self.slot(ahead).bytes().as_ptr()));
     }
 
     #[inline(always)]
@@ -380,7 +397,6 @@ impl Arrivals for Batch<'_> {
         std::sync::atomic::fence(Ordering::Acquire);
         let len = stamp as usize & MAX_PAYLOAD_LEN;
         let headers_len = MIN_HEADERS_LEN + 4 * usize::from(stamp as u16 >> PAYLOAD_BITS);
-        hugepages::prefetch(self.view.slot(READ_AHEAD).bytes().as_ptr());
         let is_in_slot = headers_len + len <= SLOT_ROOM;
         let start = match is_in_slot {
             // SAFETY: the payload was just seen to fit the slot.
