@@ -102,8 +102,12 @@ fn complete<const OP: u8>(Pair { near, far, .. }: &mut Pair) -> Result<(), Error
 
 fn measure<const OP: u8, const BATCH: usize>(name: &str, mode: DoorbellMode) -> Result<(), Error> {
     let depth = DEPTH as u32;
-    let poller =
-        PollerConfig { completion_capacity: 2 * depth, buffers: depth, buffer_len: SLOT as u32 };
+    let poller = PollerConfig {
+        completion_capacity: 2 * depth,
+        buffers: depth,
+        buffer_len: SLOT as u32,
+        ..PollerConfig::default()
+    };
     let qp = QpConfig {
         send_depth: depth,
         receive_depth: depth,

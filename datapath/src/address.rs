@@ -28,6 +28,19 @@ pub struct Endpoint {
     pub responder_depth: u32,
     /// The key that datagrams for it must carry.
     pub q_key: u32,
+    /// How to reach its poller, if the QP can [heal](crate::Recovery).
+    pub control: Option<ControlAddress>,
+}
+
+/// The datagram QP through which a poller recovers its connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ControlAddress {
+    /// That QP's number.
+    pub qp_number: u32,
+    /// Tells this poller from any that had the number before it.
+    pub poller_nonce: u64,
+    /// Tells this life of the endpoint's QP from any other.
+    pub qp_nonce: u64,
 }
 
 /// A window, as a peer knows it.
@@ -59,6 +72,10 @@ impl Endpoint {
     pub(crate) fn check(&self) -> Result<(), Error> {
         let faults = [
             (self.qp_number >> 24 != 0, "its QP number is wider than 24 bits"),
+            (
+                self.control.is_some_and(|control| control.qp_number >> 24 != 0),
+                "its control QP's number is wider than 24 bits",
+            ),
             (self.psn >> 24 != 0, "its PSN is wider than 24 bits"),
             (!is_path_mtu(self.mtu), "its MTU is not 256, 512, 1024, 2048 or 4096"),
             (self.responder_depth == 0, "its responder depth is zero"),
@@ -108,12 +125,15 @@ impl Destination {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { gid, mac, qp_number, psn, mtu, responder_depth, q_key } = self;
+        let Self { gid, mac, qp_number, psn, mtu, responder_depth, q_key, control } = self;
         let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
         write!(
             f,
             "gid={gid},mac={mac},qp={qp_number:#x},psn={psn:#x},mtu={mtu},depth={responder_depth},qkey={q_key:#x}"
-        )
+        )?;
+        control.map_or(Ok(()), |ControlAddress { qp_number, poller_nonce, qp_nonce }| {
+            write!(f, ",control={qp_number:#x},poller={poller_nonce:#x},nonce={qp_nonce:#x}")
+        })
     }
 }
 
@@ -135,6 +155,15 @@ impl FromStr for Endpoint {
             mtu: fields.get("mtu", number)?,
             responder_depth: fields.get("depth", number)?,
             q_key: fields.get("qkey", number)?,
+            control: match ["control", "poller", "nonce"].map(|field| fields.values(field).count())
+            {
+                [0, 0, 0] => None,
+                _ => Some(ControlAddress {
+                    qp_number: fields.get("control", number)?,
+                    poller_nonce: fields.get("poller", number)?,
+                    qp_nonce: fields.get("nonce", number)?,
+                }),
+            },
         };
         endpoint.check().map(|()| endpoint)
     }
@@ -166,11 +195,15 @@ struct Fields<'a> {
 }
 
 impl Fields<'_> {
-    fn get<T>(&self, field: &'static str, parse: impl Fn(&str) -> Option<T>) -> Result<T, Error> {
+    fn values(&self, field: &str) -> impl Iterator<Item = &str> {
         let pairs = self.text.split(',').filter_map(|pair| pair.split_once('='));
-        let mut values = pairs
-            .filter(|pair| pair.0.trim().eq_ignore_ascii_case(field))
-            .map(|pair| pair.1.trim());
+        pairs
+            .filter(move |pair| pair.0.trim().eq_ignore_ascii_case(field))
+            .map(|pair| pair.1.trim())
+    }
+
+    fn get<T>(&self, field: &'static str, parse: impl Fn(&str) -> Option<T>) -> Result<T, Error> {
+        let mut values = self.values(field);
         let only = values.next().filter(|_| values.next().is_none());
         only.and_then(parse).ok_or(Error::BadText { of: self.of, field })
     }
@@ -188,8 +221,7 @@ fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
 mod tests {
     use super::*;
 
-    const LINE: &str =
-        "gid=fe80::1,mac=02:00:0a:0b:0c:ff,qp=0x10002,psn=0xabcdef,mtu=4096,depth=16,qkey=0x0";
+    const LINE: &str = "gid=fe80::1,mac=02:00:0a:0b:0c:ff,qp=0x10002,psn=0xabcdef,mtu=4096,depth=16,qkey=0x0,control=0x10003,poller=0xff,nonce=0x1";
 
     #[test]
     fn an_endpoint_survives_text_however_it_was_pasted() {
@@ -205,6 +237,7 @@ mod tests {
         let error = |text: String| text.parse::<Endpoint>().unwrap_err().to_string();
         assert!(error(LINE.replace(":ff,", ",")).contains("`mac`"));
         assert!(error(LINE.replace("psn=0xabcdef,", "")).contains("`psn`"));
+        assert!(error(LINE.replace(",poller=0xff", "")).contains("`poller`"));
         assert!(error(format!("{LINE},qp=3")).contains("`qp`"));
         assert!(error(LINE.replace("4096", "1500")).contains("MTU"));
         assert!(error(LINE.replace("0x10002", "0x1000000")).contains("24 bits"));

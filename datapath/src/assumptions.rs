@@ -96,6 +96,7 @@ struct Loopback<'a> {
 impl<'a> Loopback<'a> {
     fn new(hca: &'a Hca, poller: &'a mut Poller, domain: Domain) -> Option<Self> {
         let config = QpConfig {
+            recovery: None,
             send_depth: 4,
             receive_depth: RECEIVES as u32,
             receives: Receives::Manual,

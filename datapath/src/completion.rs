@@ -3,13 +3,14 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use mlx5::cqe::{cqe64, opcode as cqe_opcode, roce_type, syndrome};
+use mlx5::cqe::{cqe64, opcode as cqe_opcode, roce_type};
 use mlx5::wqe::opcode as wqe_opcode;
 use wire::network::NetworkHeader;
 
 use crate::buffer::Buffer;
 use crate::error::Error;
 use crate::poller::{Handle, Qp};
+pub use crate::status::{Outcome, Status};
 
 /// Marks a received datagram.
 pub(crate) const DATAGRAM: u32 = 1 << 31;
@@ -70,43 +71,6 @@ pub enum Opcode {
     RemoteWrite = cqe_opcode::RESP_WR_IMM,
 }
 
-/// Whether a request succeeded, and if not, why.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Status {
-    /// It took effect.
-    Success,
-    /// It was not at fault: its QP failed, or was reset, first. It may or may not have taken effect.
-    Flushed,
-    /// It was not signalled, and the next request that the device reported had failed in a way that
-    /// proves nothing about this one.
-    Unconfirmed,
-    /// The message is longer than the receive's buffer, or than the device allows.
-    LocalLength,
-    /// The device found the request malformed.
-    LocalOperation,
-    /// The device could not reach the buffer.
-    LocalProtection,
-    /// The peer's WRITE with an immediate value had no right to the memory that it named.
-    LocalAccess,
-    /// The peer's answer did not fit the request.
-    BadResponse,
-    /// The peer refused it: too long for the receive, a misaligned atomic, or too many READs.
-    RemoteInvalidRequest,
-    /// The peer has no window with that key, range and right in its QP's domain.
-    RemoteAccess,
-    /// The peer could not reach its own receive buffer.
-    RemoteOperation,
-    /// The peer never answered. The request may have taken effect.
-    RetriesExceeded,
-    /// The peer had no receive posted, however often it was asked.
-    ReceiverNotReady,
-    /// The device, or its completion queue, stopped working.
-    DeviceFailed,
-    /// The device gave a syndrome that none of these covers; see [`Completion::syndromes`].
-    Other,
-}
-
 /// The origin of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sender {
@@ -151,6 +115,17 @@ impl Completion {
     #[inline(always)]
     pub fn status(&self) -> Status {
         self.status
+    }
+
+    /// What became of it. A receive that was flushed took no message.
+    #[inline]
+    pub fn outcome(&self) -> Outcome {
+        match (self.queue(), self.status.outcome()) {
+            (Queue::Receive, Outcome::Unknown) if self.status == Status::Flushed => {
+                Outcome::NotExecuted
+            }
+            (_, outcome) => outcome,
+        }
     }
 
     /// Turns a failure into an error, for `?`.
@@ -243,67 +218,14 @@ impl Opcode {
         matches!(self, Self::CompareSwap | Self::FetchAdd)
     }
 
+    /// Whether the request uses up one of the peer's receives.
+    #[inline(always)]
+    pub(crate) fn uses_receive(self) -> bool {
+        self.is_send() || self == Self::WriteWithImmediate
+    }
+
     #[inline(always)]
     pub(crate) fn is_send(self) -> bool {
         matches!(self, Self::Send | Self::SendWithImmediate)
-    }
-}
-
-impl Status {
-    /// Whether this is the failure that stopped a QP, and not one of its consequences.
-    pub fn is_cause(self) -> bool {
-        !matches!(self, Self::Success | Self::Flushed | Self::Unconfirmed)
-    }
-
-    pub(crate) fn from_syndrome(syndrome: u8) -> Self {
-        match syndrome {
-            syndrome::WR_FLUSH_ERR => Self::Flushed,
-            syndrome::LOCAL_LENGTH_ERR => Self::LocalLength,
-            syndrome::LOCAL_QP_OP_ERR => Self::LocalOperation,
-            syndrome::LOCAL_PROT_ERR => Self::LocalProtection,
-            syndrome::LOCAL_ACCESS_ERR => Self::LocalAccess,
-            syndrome::BAD_RESP_ERR => Self::BadResponse,
-            syndrome::REMOTE_INVAL_REQ_ERR => Self::RemoteInvalidRequest,
-            syndrome::REMOTE_ACCESS_ERR => Self::RemoteAccess,
-            syndrome::REMOTE_OP_ERR => Self::RemoteOperation,
-            syndrome::TRANSPORT_RETRY_EXC_ERR => Self::RetriesExceeded,
-            syndrome::RNR_RETRY_EXC_ERR => Self::ReceiverNotReady,
-            _ => Self::Other,
-        }
-    }
-
-    /// Whether it came from the peer's NAK, which acknowledges every earlier request.
-    pub(crate) fn is_refusal(self) -> bool {
-        matches!(
-            self,
-            Self::RemoteInvalidRequest
-                | Self::RemoteAccess
-                | Self::RemoteOperation
-                | Self::ReceiverNotReady
-        )
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Success => "success",
-            Self::Flushed => "flushed, because its QP had failed or was reset",
-            Self::Unconfirmed => "unconfirmed, because a later request failed before it was reported",
-            Self::LocalLength => "the message is longer than the buffer or the device allows; post larger receives",
-            Self::LocalOperation => "the device found the request malformed",
-            Self::LocalProtection => "the device could not reach the buffer",
-            Self::LocalAccess => "the peer wrote to memory that is not exposed to it",
-            Self::BadResponse => "the peer's answer did not fit the request",
-            Self::RemoteInvalidRequest => {
-                "the peer refused the request; check the size of its receives, and an atomic's alignment"
-            }
-            Self::RemoteAccess => "the peer has no such window; check the key, the range, the rights and its QP's domain",
-            Self::RemoteOperation => "the peer could not reach its receive buffer",
-            Self::RetriesExceeded => "the peer never answered; check that it is running, connected and reachable",
-            Self::ReceiverNotReady => "the peer posted no receive; post more there, or allow more RNR retries",
-            Self::DeviceFailed => "the device has failed; open it again",
-            Self::Other => "the device reported an error of an unknown kind",
-        })
     }
 }

@@ -41,13 +41,15 @@ mod device;
 mod driver;
 mod error;
 mod poller;
+mod recovery;
 mod request;
 mod ring;
+mod status;
 
-pub use address::{Destination, Endpoint, Remote, RemoteWindow};
+pub use address::{ControlAddress, Destination, Endpoint, Remote, RemoteWindow};
 pub use assumptions::Evidence;
 pub use buffer::Buffer;
-pub use completion::{Completion, Opcode, Queue, Sender, Status};
+pub use completion::{Completion, Opcode, Outcome, Queue, Sender, Status};
 pub use cores::{available_cores, check_cores, pin_to_core};
 pub use device::Device;
 pub use driver::{
@@ -58,7 +60,7 @@ pub use hugepages::{PageSize, Pages};
 pub use pci;
 pub use poller::{
     Burst, Controller, Domain, Event, Pending, Poller, PollerConfig, Qp, QpConfig, QpState,
-    ReceiveBurst, Receives, Service, Signalling, Statistics, Window,
+    ReceiveBurst, Receives, Recovered, Recovery, Service, Signalling, Statistics, Window,
 };
 pub use request::{Payload, Request};
 pub use ring::DoorbellMode;

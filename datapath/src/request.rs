@@ -141,6 +141,19 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// The same, with no payload and no destination.
+    pub(crate) fn bare(&self) -> Request<'static> {
+        let Self { opcode, flags, immediate, tag, remote, swap_or_add, compare, .. } = *self;
+        Request {
+            flags,
+            immediate,
+            tag,
+            swap_or_add,
+            compare,
+            ..Request::new(opcode, remote, Payload::Inline(&[]))
+        }
+    }
+
     #[inline(always)]
     fn new(opcode: Opcode, remote: Remote, payload: Payload<'a>) -> Self {
         Self {

@@ -220,6 +220,7 @@ impl Plan {
             completion_capacity: self.depth + self.receive_depth(),
             buffers: if self.is_small() { needed } else { 0 },
             buffer_len: self.size.0.max(1) as u32,
+            ..PollerConfig::default()
         }
     }
 

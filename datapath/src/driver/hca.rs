@@ -94,6 +94,11 @@ impl Hca {
         self.firmware.block_on(future, meanwhile)
     }
 
+    /// False if the device is dead, or belongs to the process that this one was forked from.
+    pub fn is_usable(&self) -> bool {
+        self.firmware.bus().check_usable().is_ok()
+    }
+
     /// Why the device is dead, if it is. By then it can no longer write to memory.
     #[inline]
     pub fn fault(&self) -> Option<DeviceError> {

@@ -31,9 +31,11 @@ pub use error::DeviceError;
 pub(crate) use events::{AsyncEvent, Subject};
 pub(crate) use hca::Hca;
 pub(crate) use memory::Dma;
+#[cfg(test)]
+pub(crate) use objects::QpStatus;
 pub use objects::{Access, TransportCounters};
 pub(crate) use objects::{
-    Commands, CqParameters, HOP_LIMIT, InitParameters, PathParameters, QpParameters, QpStatus,
+    Commands, CqParameters, HOP_LIMIT, InitParameters, PathParameters, QpParameters,
     SendParameters, Service, Uar, udp_source_port,
 };
 pub(crate) use wait::{Deadline, next_turn, poll_once};

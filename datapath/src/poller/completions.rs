@@ -7,10 +7,11 @@ use std::hint::cold_path;
 
 use mlx5::cqe::{cqe64, opcode as cqe_opcode};
 
-use super::Poller;
+use super::failure::Failure;
 use super::queue_pair::QueuePair;
+use super::{Poller, Qp};
 use super::{receive_queue, send_queue};
-use crate::completion::Completion;
+use crate::completion::{Completion, Outcome, Queue, Status};
 use crate::ring::{CompletionRing, Cqe, Ledger, Reader};
 
 /// A card's CQ may never run dry, so the poller's other work is also done after this many entries:
@@ -36,8 +37,7 @@ impl Completions {
         self.ring.allow(0);
     }
 
-    /// Keeps a completion for a later poll.
-    pub fn defer(&mut self, completion: Completion) {
+    fn defer(&mut self, completion: Completion) {
         self.backlog.push_back(completion);
         self.ring.allow(0);
     }
@@ -52,7 +52,7 @@ impl Poller {
                 return Some(completion);
             }
             cold_path();
-            match self.cq.backlog.pop_front() {
+            match self.take_deferred() {
                 None if self.turn() => {}
                 deferred => return deferred,
             }
@@ -70,7 +70,7 @@ impl Poller {
             if taken != 0 {
                 continue;
             }
-            if let Some(deferred) = self.cq.backlog.pop_front() {
+            if let Some(deferred) = self.take_deferred() {
                 take(deferred);
                 left -= 1;
             } else if (left != max && self.cq.ring.peek().is_none()) || !self.turn() {
@@ -86,6 +86,60 @@ impl Poller {
         while let Some(cqe) = self.cq.ring.peek().filter(|_| entries_left != 0) {
             self.defer_any(cqe);
             entries_left -= u32::from(self.cq.ring.peek() != Some(cqe));
+        }
+    }
+
+    /// As [`Self::empty_cq`], for the CQ that `qp` uses.
+    pub(super) fn empty_cq_of(&mut self, qp: Qp) {
+        if !self.is_control(qp) {
+            return self.empty_cq();
+        }
+        let mut rounds = 0..self.control.cq.entries();
+        while self.control.cq.peek().is_some() && rounds.next().is_some() {
+            self.serve_control();
+        }
+    }
+
+    /// Keeps a completion that did not come straight from a successful CQE for a later poll.
+    pub(super) fn defer(&mut self, completion: Completion) {
+        if !self.is_control(completion.qp()) {
+            self.totals.failures += u64::from(completion.status != Status::Success);
+            self.cq.defer(completion);
+        }
+    }
+
+    #[inline(always)]
+    fn take_deferred(&mut self) -> Option<Completion> {
+        let completion = self.cq.backlog.pop_front()?;
+        if completion.queue() == Queue::Send && completion.status.outcome() == Outcome::Failed {
+            self.note_failure_seen(completion.qp());
+        }
+        Some(completion)
+    }
+
+    /// The control QP's next success. Its failures are dealt with on the way.
+    pub(super) fn take_control_completion(&mut self) -> Option<Completion> {
+        loop {
+            let ring = &mut self.control.cq;
+            let cqe = ring.peek()?;
+            if !cqe.is_success() {
+                let failure = Failure::of(cqe);
+                ring.pass(cqe);
+                self.take_failure(failure);
+                continue;
+            }
+            ring.allow(1);
+            // SAFETY: it is the stretch's one entry.
+            let completion = self.qps.at(cqe.get(cqe64::USER_INDEX)).and_then(|qp| unsafe {
+                match cqe.opcode() {
+                    cqe_opcode::REQ => send_queue::Entry::retire(qp, cqe, ring),
+                    _ => receive_queue::Entry::retire(qp, cqe, ring),
+                }
+            });
+            match completion {
+                None => ring.pass(cqe),
+                success => return success,
+            }
         }
     }
 
@@ -147,7 +201,9 @@ impl Poller {
     #[inline(never)]
     fn defer_any(&mut self, cqe: Cqe) {
         if !cqe.is_success() {
-            return self.take_failure(cqe);
+            let failure = Failure::of(cqe);
+            self.cq.ring.pass(cqe);
+            return self.take_failure(failure);
         }
         self.cq.ring.allow(1);
         // SAFETY: it is the stretch's one entry.

@@ -32,6 +32,9 @@ pub struct PollerConfig {
     /// The capacity of each pooled buffer in bytes, and so the longest message that a pooled receive
     /// takes. Default: 4096.
     pub buffer_len: u32,
+    /// A peer that has fallen silent is [suspected](crate::Event::PeerSuspected) within this time, even
+    /// on an idle connection. From 1 ms to an hour. Default: 100 ms.
+    pub suspect_after: Duration,
 }
 
 /// What kind of QP it is.
@@ -67,6 +70,36 @@ pub enum Signalling {
     Every(u32),
 }
 
+/// How a QP heals.
+///
+/// After an error at either end, both ends stop, learn what executed, reset their QPs, and send again
+/// only what provably did not run. The handle stays the same, posts are queued meanwhile, and one
+/// [`Event::Recovered`](crate::Event::Recovered) tells of it. Each request still ends once, in order,
+/// with a true [`Outcome`](crate::Outcome).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recovery {
+    /// How long the peer may stay silent, or one recovery take, before the connection is given up.
+    /// `None` waits for ever. Default: 60 s.
+    pub deadline: Option<Duration>,
+    /// Runs the requests behind one that has failed. By default they end as
+    /// [`NotExecuted`](crate::Status::NotExecuted), up to the last that was posted before the failure
+    /// was polled: a message that announces a failed WRITE would mislead the peer.
+    pub continue_after_failure: bool,
+    /// Says that placing any WRITE twice does no harm. Where a device's [`Evidence`](crate::Evidence)
+    /// is only a count, a WRITE whose fate is unknown is then sent again. Default: false.
+    pub repeatable_writes: bool,
+}
+
+impl Default for Recovery {
+    fn default() -> Self {
+        Self {
+            deadline: Some(Duration::from_secs(60)),
+            continue_after_failure: false,
+            repeatable_writes: false,
+        }
+    }
+}
+
 /// The settings of one QP.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QpConfig {
@@ -86,6 +119,9 @@ pub struct QpConfig {
     pub signalling: Signalling,
     /// The peer can reach the windows of this domain. By default it can reach no memory at all.
     pub domain: Option<Domain>,
+    /// Whether and how it heals after a failure. On by default; a reliable QP heals only with a peer
+    /// that does too.
+    pub recovery: Option<Recovery>,
     /// The largest path MTU to offer, in bytes. By default, the port's.
     pub mtu: Option<u32>,
     /// How long to wait for an acknowledgement before sending again; rounded up to 4.096 µs times a
@@ -106,7 +142,12 @@ pub struct QpConfig {
 
 impl Default for PollerConfig {
     fn default() -> Self {
-        Self { completion_capacity: 4096, buffers: 256, buffer_len: 4096 }
+        Self {
+            completion_capacity: 4096,
+            buffers: 256,
+            buffer_len: 4096,
+            suspect_after: Duration::from_millis(100),
+        }
     }
 }
 
@@ -121,6 +162,7 @@ impl Default for QpConfig {
             max_gather: 4,
             signalling: Signalling::LastOfBurst,
             domain: None,
+            recovery: Some(Recovery::default()),
             mtu: None,
             ack_timeout: Duration::from_millis(67),
             retries: MAX_RETRIES,
@@ -141,6 +183,8 @@ impl PollerConfig {
             2..=device.max_cq_entries.into(),
         )?;
         check_range("buffer_len", self.buffer_len.into(), 1..=device.max_message_len.into())?;
+        let suspect_after_ms = self.suspect_after.as_millis().try_into().unwrap_or(u64::MAX);
+        check_range("suspect_after, in milliseconds,", suspect_after_ms, 1..=3_600_000)?;
         Ok(self.completion_capacity.next_power_of_two().max(MIN_CQ_ENTRIES))
     }
 }

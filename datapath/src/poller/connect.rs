@@ -1,24 +1,28 @@
 //! A QP's life: created, connected, reset and connected again, destroyed.
 //!
-//! Each is a task, and a QP has one at a time. A reset purges nothing: the CQ is drained, so every
-//! message that arrived reaches the application, and only what the device never reported is made up.
+//! Each is a task, and a QP has one at a time.
 
-use std::time::Duration;
+use std::rc::Rc;
 
 use super::config::{QpConfig, Service};
+use super::healing::{Healing, wait_for_step};
 use super::queue_pair::{QpMemory, QueuePair};
 use super::send_queue::SendQueue;
 use super::task::Context;
+use super::transition::{initialise, make_ready, number_of, stop};
 use super::{Pending, Poller, Qp, QpState};
 use crate::address::{Destination, Endpoint};
+use crate::buffer::Pool;
 use crate::completion::Status;
-use crate::driver::{self, Deadline, InitParameters, PathParameters, SendParameters, Subject};
+use crate::driver::{self, QpParameters, Subject};
 use crate::error::{Error, check_range};
 
-/// How long a device gets to flush a stopped QP. What it has not flushed by then is ended for it.
-const FLUSH_TIME: Duration = Duration::from_secs(2);
-/// Skipped at a reset, so that packets from before it look like duplicates, and old acknowledgements stale.
-const PSN_GAP: u64 = 16;
+/// Where a QP's completions go, and where its buffers come from.
+pub(super) struct Home {
+    pub cq: u32,
+    pub pool: Rc<Pool>,
+    pub is_control: bool,
+}
 
 impl Poller {
     /// Makes a QP. A reliable one then waits to be [connected](Self::connect); a datagram QP is ready.
@@ -32,7 +36,15 @@ impl Poller {
 
     /// [`create_qp`](Self::create_qp), without blocking.
     pub fn begin_create_qp(&mut self, config: &QpConfig) -> Pending<Result<Qp, Error>> {
-        let config = config.clone();
+        let home = Home { cq: self.resources.cq, pool: self.pool.clone(), is_control: false };
+        self.begin_create_qp_at(config.clone(), home)
+    }
+
+    pub(super) fn begin_create_qp_at(
+        &mut self,
+        config: QpConfig,
+        home: Home,
+    ) -> Pending<Result<Qp, Error>> {
         self.try_spawn(|poller| {
             let sizes = config.ring_sizes(poller.device.attributes())?;
             let (domain, key) = poller.domain_of(config.domain)?;
@@ -41,38 +53,34 @@ impl Poller {
                 QpMemory::new(sizes, SendQueue::ledger_len(&config), |len| hca.allocate(len))?;
             let most = poller.device.attributes().max_queue_pairs.min(u16::MAX.into());
             check_range("the number of QPs", poller.qps.len() as u64 + 1, 1..=most.into())?;
-            poller.commit(&config)?;
+            if !home.is_control {
+                poller.commit(&config)?;
+            }
             let qp = Qp(poller.qps.reserve());
+            poller.control.qp = poller.control.qp.or(home.is_control.then_some(qp));
             let service = if config.service == Service::Reliable {
                 driver::Service::Rc
             } else {
                 driver::Service::Ud
             };
-            let parameters =
-                memory.describe(poller.resources.qp_parameters(service, domain, qp.0.position));
+            let parameters = poller.resources.qp_parameters(service, domain, qp.0.position);
+            let parameters = memory.describe(QpParameters { cq: home.cq, ..parameters });
             Ok(async move |context: &Context| {
                 let created = context.commands().create_qp(parameters).await;
-                context
-                    .with(move |poller| match created {
-                        Ok(number) => {
-                            let setup = (config, parameters, memory);
-                            poller.adopt(QueuePair::new(
-                                qp,
-                                number,
-                                setup,
-                                key,
-                                &poller.pool,
-                                poller.device.attributes(),
-                            ));
-                            Ok(())
-                        }
-                        Err(error) => {
-                            poller.qps.release(qp.0);
-                            poller.uncommit(&config);
-                            Err(error)
-                        }
-                    })
-                    .await?;
+                let enter = move |poller: &mut Poller| {
+                    let number = created.inspect_err(|_| poller.forget(qp, &config))?;
+                    let setup = (config, parameters, memory);
+                    poller.adopt(QueuePair::new(
+                        qp,
+                        number,
+                        setup,
+                        key,
+                        &home.pool,
+                        &poller.device.0.hca,
+                    ));
+                    Ok::<_, Error>(())
+                };
+                context.with(enter).await?;
                 let started = start(context, qp).await;
                 if started.is_err() {
                     let _ = destroy(context, qp).await;
@@ -96,6 +104,7 @@ impl Poller {
             mtu: qp.setup.config.mtu.unwrap_or(port.path_mtu),
             responder_depth: port.max_responder_depth,
             q_key: qp.setup.q_key,
+            control: self.control_address(qp.setup.nonce).filter(|_| qp.setup.heals_with_peer()),
         })
     }
 
@@ -116,8 +125,8 @@ impl Poller {
         Ok(self.queue_pair(qp)?.state)
     }
 
-    /// Connects a reliable QP to its peer's endpoint. The peer must do the same before this end's
-    /// retries run out on its first request.
+    /// Connects a reliable QP to its peer's endpoint. The connection [heals](crate::Recovery) if both
+    /// ends allow that. If not, the peer must connect before this end's retries run out.
     ///
     /// # Errors
     /// [`Error::WrongState`] unless the QP is unconnected, a bad endpoint, or the device's refusal.
@@ -136,8 +145,12 @@ impl Poller {
                 return Err(Error::WrongState { action: "connect", state: pair.state });
             }
             (pair.state, pair.setup.is_busy) = (QpState::Connecting, true);
+            let recovery = pair.setup.config.recovery.zip(remote.control);
+            if let Some((config, control)) = recovery {
+                poller.start_healing(qp, config, remote, control);
+            }
             Ok(async move |context: &Context| {
-                let connected = make_ready(context, qp, Some(remote)).await;
+                let connected = open(context, qp, Some(remote), recovery.is_some()).await;
                 settle(context, qp, connected).await
             })
         })
@@ -145,7 +158,8 @@ impl Poller {
 
     /// Stops a QP, in whatever state, and makes it as new: unconnected if it is reliable, and ready if
     /// not. All that was pending completes, with every buffer, through [`poll`](Self::poll). Then
-    /// both ends exchange [endpoints](Self::endpoint) and connect again.
+    /// both ends exchange [endpoints](Self::endpoint) and connect again. A peer that was
+    /// [healing](crate::Recovery) with it is told, and fails with [`Status::PeerClosed`].
     ///
     /// # Errors
     /// [`Error::WrongState`] while it is being connected or reset, or the device's refusal, after
@@ -161,7 +175,8 @@ impl Poller {
             poller.freeze(qp, "reset")?;
             Ok(async move |context: &Context| {
                 let outcome = async {
-                    stop(context, qp).await?;
+                    wait_for_step(context, qp).await;
+                    stop(context, qp, Status::Flushed).await?;
                     start(context, qp).await
                 };
                 settle(context, qp, outcome.await).await
@@ -184,7 +199,8 @@ impl Poller {
             poller.freeze(qp, "destroy")?;
             Ok(async move |context: &Context| {
                 let outcome = async {
-                    stop(context, qp).await?;
+                    wait_for_step(context, qp).await;
+                    stop(context, qp, Status::Flushed).await?;
                     destroy(context, qp).await
                 };
                 settle(context, qp, outcome.await).await
@@ -198,148 +214,113 @@ impl Poller {
             self.cq.expect_pooled_receives();
         }
         self.qp_numbers.insert(qp.number, qp.handle);
+        if qp.setup.heals_with_peer() {
+            self.start_listening();
+        }
         self.qps.insert(qp);
         self.hungry.reserve(self.qps.len());
     }
 
-    /// Closes a QP to new work, and hands the device what a forgotten burst held back.
+    /// Frees a QP's handle, and what was set aside for it.
+    fn forget(&mut self, qp: Qp, config: &QpConfig) {
+        self.qps.release(qp.0);
+        if !self.is_control(qp) {
+            self.uncommit(config);
+        }
+    }
+
+    /// Closes a QP to new work, and to recovery.
     fn freeze(&mut self, qp: Qp, action: &'static str) -> Result<(), Error> {
-        let pair = self.qps.get_mut(qp.0).ok_or(Error::WrongHandle("QP"))?;
+        let pair = self.queue_pair_mut(qp)?;
         if pair.setup.is_busy {
             return Err(Error::WrongState { action, state: pair.state });
         }
         pair.setup.is_busy = true;
         pair.close(QpState::Resetting);
-        pair.sq.close_burst(&mut self.doorbell);
-        pair.rq.ring.publish();
+        self.stop_healing(qp);
         Ok(())
     }
 }
 
-/// Takes a QP from the device's reset state to the first in which it is of use.
+/// Takes a QP from the device's reset state to the first in which it is of use, as a new one.
 async fn start(context: &Context, qp: Qp) -> Result<(), Error> {
-    let describe = move |poller: &mut Poller| {
-        let (counter_set, pair) = (poller.resources.counter_set, poller.queue_pair(qp)?);
-        let init = InitParameters {
-            remote_access: pair.setup.allows_remote_access(),
-            q_key: pair.setup.q_key,
-            counter_set,
-        };
-        Ok::<_, Error>((pair.number, pair.setup.parameters, init))
+    let nonce = context.hca().random();
+    let renew = move |poller: &mut Poller| {
+        let pair = poller.queue_pair_mut(qp)?;
+        (pair.state, pair.setup.nonce) = (QpState::Connecting, nonce);
+        Ok::<_, Error>(pair.setup.config.service)
     };
-    let (number, parameters, init) = context.with(describe).await?;
-    context.commands().reset_to_init(number, &parameters, init).await?;
-    let open = move |poller: &mut Poller| {
-        let pair = poller.qps.get_mut(qp.0).ok_or(Error::WrongHandle("QP"))?;
-        pair.rq.open();
-        let service = pair.setup.config.service;
-        (pair.state, pair.setup.is_busy) = match service {
-            Service::Reliable => (QpState::Unconnected, false),
-            Service::Datagram => (QpState::Connecting, true),
-        };
-        poller.hungry.note(pair, qp.0.position);
-        poller.refill();
-        Ok::<_, Error>(service)
-    };
-    match context.with(open).await? {
-        Service::Reliable => Ok(()),
-        Service::Datagram => make_ready(context, qp, None).await,
+    let service = context.with(renew).await?;
+    initialise(context, qp).await?;
+    if service == Service::Datagram {
+        return open(context, qp, None, false).await;
     }
-}
-
-async fn make_ready(context: &Context, qp: Qp, remote: Option<Endpoint>) -> Result<(), Error> {
-    let describe = move |poller: &mut Poller| {
-        let (local, setup) = (poller.endpoint(qp)?, &poller.queue_pair(qp)?.setup);
-        Ok::<_, Error>((
-            local,
-            setup.parameters,
-            setup.config.clone(),
-            setup.allows_remote_access(),
-        ))
-    };
-    let (local, parameters, config, remote_access) = context.with(describe).await?;
-    let peer = remote.unwrap_or(local);
-    let mtu = local.mtu.min(peer.mtu);
-    let path = remote.map(|remote| PathParameters {
-        remote_qp: remote.qp_number,
-        remote_mac: remote.mac,
-        remote_gid: remote.gid,
-        mtu,
-        receive_psn: remote.psn,
-        responder_depth: local.responder_depth,
-        rnr_delay: config.rnr_delay,
-    });
-    let sending = SendParameters {
-        send_psn: local.psn,
-        initiator_depth: 1
-            << peer.responder_depth.min(context.hca().attributes().max_initiator_depth).ilog2(),
-        ack_timeout: config.ack_timeout,
-        retries: config.retries,
-        rnr_retries: config.rnr_retry_count(),
-    };
-    context.commands().init_to_rtr(local.qp_number, &parameters, remote_access, path).await?;
-    context.commands().rtr_to_rts(local.qp_number, &parameters, sending).await?;
-    let open = move |poller: &mut Poller| {
+    let finish = move |poller: &mut Poller| {
         let pair = poller.queue_pair_mut(qp)?;
         pair.setup.is_busy = false;
-        // The peer may have broken it already.
         if pair.state == QpState::Connecting {
-            pair.state = QpState::Ready;
-            pair.sq.open(mtu);
+            pair.state = QpState::Unconnected;
         }
         Ok(())
     };
-    context.with(open).await
+    context.with(finish).await
 }
 
-/// Ends all of a frozen QP's work, and leaves it in the device's reset state.
-async fn stop(context: &Context, qp: Qp) -> Result<(), Error> {
-    let number = context.with(move |poller| poller.queue_pair(qp).map(|pair| pair.number)).await?;
-    // Going straight to reset would drop the CQEs of messages that have already been acknowledged.
-    context.commands().to_error(number).await?;
-    let mut deadline = Deadline::after(FLUSH_TIME);
-    let is_flushed = move |poller: &mut Poller| {
-        poller.empty_cq();
-        let is_owed = |pair: &QueuePair| pair.rq.ring.ledger.len() != 0 || pair.sq.awaits_report();
-        !poller.queue_pair(qp).is_ok_and(is_owed)
-            || deadline.has_passed(poller.device().0.hca.now())
+/// Lets an initialised QP send.
+async fn open(
+    context: &Context,
+    qp: Qp,
+    remote: Option<Endpoint>,
+    heals: bool,
+) -> Result<(), Error> {
+    let made = make_ready(context, qp, remote).await;
+    // Firmware also refuses if the peer has broken the QP meanwhile, which is recovery's business.
+    let is_broken = heals && made.is_err() && {
+        let status = context.commands().query_qp(number_of(context, qp).await?).await;
+        status.is_ok_and(|status| status.state == mlx5::qp::state::ERR)
     };
-    context.until(is_flushed).await;
-    context.commands().to_reset(number).await?;
-    let restart = move |poller: &mut Poller| {
-        // No CQE of this QP's can follow, and none must be left once its counters start again.
-        poller.empty_cq();
-        poller.sweep(qp, Status::Flushed);
+    let made = if is_broken { Ok(()) } else { made };
+    let finish = move |poller: &mut Poller| {
+        let mtu = poller.endpoint(qp)?.mtu.min(remote.map_or(u32::MAX, |remote| remote.mtu));
         let pair = poller.queue_pair_mut(qp)?;
-        pair.sq.ring.restart();
-        let received = pair.rq.ring.ledger.retired();
-        pair.rq.ring.restart();
-        pair.sq.psn_offset += PSN_GAP;
-        pair.setup.first_psn = wire::Psn::new(pair.sq.next_psn() as u32).get();
-        poller.totals.receives += received;
-        Ok(())
+        if made.is_ok() {
+            pair.setup.is_busy = false;
+            if pair.state == QpState::Connecting {
+                pair.state = QpState::Ready;
+                pair.sq.open(mtu);
+            }
+            if remote.is_none() && pair.state == QpState::Ready {
+                pair.healing = pair.setup.config.recovery.map(Healing::new);
+            }
+        } else {
+            poller.stop_healing(qp);
+        }
+        poller.finish_connecting(qp, is_broken);
+        made
     };
-    context.with(restart).await
+    context.with(finish).await
 }
 
 /// Frees a QP that has nothing pending.
 async fn destroy(context: &Context, qp: Qp) -> Result<(), Error> {
-    let number = context.with(move |poller| poller.queue_pair(qp).map(|pair| pair.number)).await?;
+    let number = number_of(context, qp).await?;
     // Before the number can go to another poller's QP.
     context.hca().unwatch(Subject::Qp(number));
     context.commands().destroy_qp(number).await?;
     let forget = move |poller: &mut Poller| {
         poller.stop_feeding(qp.0.position);
-        let Some(pair) = poller.qps.release(qp.0) else { return };
+        let pair = poller.queue_pair(qp)?;
+        let (sends, receives, config) =
+            (pair.sq.ended(), pair.rq.ended(), pair.setup.config.clone());
         if poller.qp_numbers.get(&number) == Some(&qp) {
             poller.qp_numbers.remove(&number);
         }
-        poller.totals.sends += pair.sq.ledger.retired();
-        poller.totals.receives += pair.rq.ring.ledger.retired();
-        poller.uncommit(&pair.setup.config);
+        poller.totals.sends += sends;
+        poller.totals.receives += receives;
+        poller.forget(qp, &config);
+        Ok(())
     };
-    context.with(forget).await;
-    Ok(())
+    context.with(forget).await
 }
 
 /// Leaves a QP whose task has failed in a state from which a reset can start.

@@ -24,6 +24,8 @@ pub struct Statistics {
     pub receives: u64,
     /// Those of both that did not succeed.
     pub failures: u64,
+    /// The times that a QP has failed and resumed by itself.
+    pub recoveries: u64,
     /// The QPs that exist now.
     pub queue_pairs: usize,
     /// The buffers that are posted, exposed or with the application now.
@@ -101,9 +103,9 @@ impl Poller {
     /// Its counts. They are gathered on the spot from its QPs, so that messages pay nothing for them.
     pub fn statistics(&self) -> Statistics {
         let start = Statistics { buffers_in_use: self.pool.lent(), ..self.totals };
-        self.qps.iter().fold(start, |sum, qp| Statistics {
-            sends: sum.sends + qp.sq.ledger.retired(),
-            receives: sum.receives + qp.rq.ring.ledger.retired(),
+        self.qps.iter().filter(|qp| !self.is_control(qp.handle)).fold(start, |sum, qp| Statistics {
+            sends: sum.sends + qp.sq.ended(),
+            receives: sum.receives + qp.rq.ended(),
             queue_pairs: sum.queue_pairs + 1,
             ..sum
         })

@@ -6,9 +6,8 @@
 use mlx5::cqe::{cqe64, opcode as cqe_opcode};
 use mlx5::event::event_type;
 
-use super::queue_pair::QueuePair;
-use super::{Poller, Qp, QpState};
-use crate::completion::{Completion, Status};
+use super::{Poller, Qp, QpState, Recovered};
+use crate::completion::Status;
 use crate::driver::{AsyncEvent, DeviceError};
 use crate::ring::Cqe;
 
@@ -19,13 +18,26 @@ const MAX_EVENTS: usize = 16_384;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Event {
-    /// A QP has stopped. Its pending work is flushed, and it takes no more until it is reset.
+    /// A QP has stopped, and does not heal or has given up. Its pending work is ended, and it takes no more until it is reset.
     QpFailed {
         /// The QP.
         qp: Qp,
         /// The status of the request at fault or, if the fault was the peer's, [`Status::LocalAccess`]
         /// for memory that it may not reach and [`Status::RemoteInvalidRequest`] for the rest.
         cause: Status,
+    },
+    /// A QP failed at either end, and works again.
+    Recovered(Recovered),
+    /// The peer's poller has been silent for [`PollerConfig::suspect_after`](crate::PollerConfig::suspect_after).
+    /// Nothing is lost, and nothing stops until the QP's [deadline](crate::Recovery::deadline).
+    PeerSuspected {
+        /// A QP that is connected to it.
+        qp: Qp,
+    },
+    /// A suspected peer has been heard from.
+    PeerReturned {
+        /// A QP that is connected to it.
+        qp: Qp,
     },
     /// The link has gone down, or come up.
     Port {
@@ -36,65 +48,107 @@ pub enum Event {
     DeviceFailed(DeviceError),
 }
 
+/// What an error CQE says.
+pub(super) struct Failure {
+    position: u32,
+    opcode: u8,
+    wqe_counter: u16,
+    status: Status,
+    /// The vendor's syndrome above the standard one.
+    detail: u64,
+}
+
+impl Failure {
+    pub fn of(cqe: Cqe) -> Self {
+        let (syndrome, vendor_syndrome) = cqe.syndromes();
+        Self {
+            position: cqe.get(cqe64::USER_INDEX),
+            opcode: cqe.opcode(),
+            wqe_counter: cqe.wqe_counter(),
+            status: Status::from_syndrome(syndrome),
+            detail: u64::from(vendor_syndrome) << 8 | u64::from(syndrome),
+        }
+    }
+}
+
 impl Poller {
     /// The oldest unread event. Events arrive while the poller is polled, and the newest 16,384 are kept.
     pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
 
-    fn raise(&mut self, event: Event) {
+    pub(super) fn raise(&mut self, event: Event) {
         if self.events.len() == MAX_EVENTS {
             self.events.pop_front();
         }
         self.events.push_back(event);
     }
 
-    /// Moves an error CQE, and the unsignalled requests that it retires, to the backlog.
+    /// A QP that heals keeps its requests until their fate is known. Any other gives them up here.
     #[cold]
-    pub(super) fn take_failure(&mut self, cqe: Cqe) {
-        let (syndrome, vendor_syndrome) = cqe.syndromes();
-        let (status, detail) = (
-            Status::from_syndrome(syndrome),
-            u64::from(vendor_syndrome) << 8 | u64::from(syndrome),
-        );
-        let (position, opcode, counter) =
-            (cqe.get(cqe64::USER_INDEX), cqe.opcode(), cqe.wqe_counter());
-        self.cq.ring.pass(cqe);
-        let Some(qp) = self.qps.at(position) else { return };
-        let handle = qp.handle;
-        match opcode {
-            cqe_opcode::REQ_ERR => {
-                let Some(failed) =
-                    qp.sq.ledger.iter().position(|entry| entry.wqe_counter == counter)
-                else {
-                    return;
-                };
-                for index in 0..failed as u64 {
-                    qp.sq
-                        .ledger
-                        .get_mut(index)
-                        .into_iter()
-                        .for_each(|entry| entry.executed |= status.is_refusal());
-                }
-                for index in 0..=failed {
-                    let Some(entry) = qp.sq.ledger.pop() else { break };
-                    let completion = match entry.executed {
-                        _ if index == failed => qp.send_ended(entry, status, detail),
-                        true => qp.send_succeeded(entry),
-                        false => qp.send_ended(entry, Status::Unconfirmed, 0),
-                    };
-                    self.totals.failures += u64::from(completion.status != Status::Success);
-                    self.cq.defer(completion);
-                }
-            }
-            cqe_opcode::RESP_ERR => {
-                let Some(entry) = qp.rq.ring.ledger.pop() else { return };
-                self.totals.failures += 1;
-                self.cq.defer(qp.receive_failed(entry, status, detail));
-            }
+    pub(super) fn take_failure(&mut self, failure: Failure) {
+        let Some(pair) = self.qps.at(failure.position) else { return };
+        let (qp, heals) = (pair.handle, pair.healing.is_some());
+        match failure.opcode {
+            cqe_opcode::REQ_ERR => self.take_send_failure(qp, heals, &failure),
+            cqe_opcode::RESP_ERR => self.take_receive_failure(qp, heals, &failure),
             _ => return,
         }
-        self.fail(handle, status);
+        if !heals {
+            self.fail(qp, failure.status);
+        }
+    }
+
+    fn take_send_failure(
+        &mut self,
+        qp: Qp,
+        heals: bool,
+        &Failure { wqe_counter, status, detail, .. }: &Failure,
+    ) {
+        let Ok(pair) = self.queue_pair(qp) else { return };
+        let is_named = |&index: &u64| {
+            pair.sq.ledger.get(index).is_some_and(|entry| entry.wqe_counter == wqe_counter)
+        };
+        let Some(mut index) = (pair.first_unreported()..pair.sq.ledger.len()).find(is_named) else {
+            return;
+        };
+        // Those before it were not signalled. A NAK acknowledges them; nothing else proves anything.
+        let has_acknowledged = status.is_refusal() && pair.first_unreported() == 0;
+        if has_acknowledged || !heals {
+            let earlier = if has_acknowledged { Status::Success } else { Status::Unconfirmed };
+            (0..std::mem::take(&mut index)).for_each(|_| self.end_oldest_send(qp, earlier, 0));
+        }
+        match heals {
+            true => self.absorb_send_error(qp, index, status, detail),
+            false => self.end_oldest_send(qp, status, detail),
+        }
+    }
+
+    fn end_oldest_send(&mut self, qp: Qp, status: Status, detail: u64) {
+        let Some(pair) = self.qps.get_mut(qp.0) else { return };
+        let Some(entry) = pair.sq.ledger.pop() else { return };
+        let completion = match status {
+            Status::Success => pair.send_succeeded(entry),
+            _ => pair.send_ended(entry, status, detail),
+        };
+        self.defer(completion);
+    }
+
+    fn take_receive_failure(
+        &mut self,
+        qp: Qp,
+        heals: bool,
+        &Failure { status, detail, .. }: &Failure,
+    ) {
+        let Some(pair) = self.qps.get_mut(qp.0) else { return };
+        let entry = (status.is_cause() || !heals).then(|| pair.rq.ring.ledger.pop()).flatten();
+        let tag = entry.as_ref().map(|entry| entry.tag);
+        if let Some(completion) = entry.map(|entry| pair.receive_failed(entry, status, detail)) {
+            self.defer(completion);
+        }
+        if heals {
+            self.absorb_receive_error(qp, status, tag);
+        }
     }
 
     /// Notes that a QP has stopped. The first cause that is not a mere flush is kept, and raised.
@@ -105,17 +159,22 @@ impl Poller {
             QpState::Failed(known) if known.is_cause() => return,
             _ => qp.close(QpState::Failed(cause)),
         }
-        if cause.is_cause() {
+        if cause.is_cause() && !self.is_control(handle) {
             self.raise(Event::QpFailed { qp: handle, cause });
         }
     }
 
-    /// Ends all that is left in a QP's ledgers. The device must have let go of it.
-    pub(super) fn sweep(&mut self, handle: Qp, status: Status) {
-        let Some(qp) = self.qps.get_mut(handle.0) else { return };
-        while let Some(completion) = qp.end_oldest(status) {
-            self.totals.failures += 1;
-            self.cq.defer(completion);
+    /// Ends all that a QP which has been given up still holds. Its receives end as `unfilled`.
+    pub(super) fn end_held(&mut self, qp: Qp, unfilled: Status) {
+        while let Some(pair) = self.qps.get_mut(qp.0) {
+            let completion = match pair.sq.take_settled() {
+                Some((held, status)) => pair.held_ended(held, status),
+                None => match pair.rq.take_held() {
+                    Some(entry) => pair.receive_failed(entry, unfilled, 0),
+                    None => break,
+                },
+            };
+            self.defer(completion);
         }
     }
 
@@ -126,11 +185,10 @@ impl Poller {
                 AsyncEvent::QpFault { number, event_type } => {
                     self.notice_qp_fault(number, event_type)
                 }
-                AsyncEvent::CqError { .. } => self
-                    .qps
-                    .handles()
-                    .into_iter()
-                    .for_each(|qp| self.fail(Qp(qp), Status::DeviceFailed)),
+                // Completions are lost, and only stopping the whole device makes its buffers safe.
+                AsyncEvent::CqError { .. } => {
+                    self.device.0.hca.fail(DeviceError::CompletionQueueOverrun)
+                }
             }
         }
         let hca = &self.device.0.hca;
@@ -141,10 +199,16 @@ impl Poller {
         if let Some(fault) = fault.filter(|_| !self.has_failed) {
             self.has_failed = true;
             self.raise(Event::DeviceFailed(fault));
+            let qps: Vec<Qp> = self.qps.handles().into_iter().map(Qp).collect();
+            self.forget_all_peers();
             self.empty_cq();
-            for qp in self.qps.handles().into_iter().map(Qp) {
+            for qp in qps {
                 self.fail(qp, Status::DeviceFailed);
-                self.sweep(qp, Status::DeviceFailed);
+                self.qps
+                    .get_mut(qp.0)
+                    .into_iter()
+                    .for_each(|pair| pair.give_up(Status::DeviceFailed));
+                self.end_held(qp, Status::DeviceFailed);
             }
         }
     }
@@ -156,25 +220,23 @@ impl Poller {
             _ => Status::LocalOperation,
         };
         let Some(&qp) = self.qp_numbers.get(&number) else { return };
+        self.empty_cq_of(qp);
+        if self.absorb_event(qp, cause) {
+            return;
+        }
         // An event has no epoch: it may be older than the QP's last reset, so firmware is asked.
         drop(self.spawn(async move |context| {
-            if context
-                .commands()
-                .query_qp(number)
-                .await
-                .is_ok_and(|status| status.state == mlx5::qp::state::ERR)
+            let status = context.commands().query_qp(number).await;
+            let confirm = move |poller: &mut Poller| match poller
+                .queue_pair(qp)
+                .is_ok_and(|pair| pair.healing.is_some())
             {
-                context.with(move |poller| poller.fail(qp, cause)).await;
+                true => poller.absorb_confirmed_event(qp, cause),
+                false => poller.fail(qp, cause),
+            };
+            if status.is_ok_and(|status| status.state == mlx5::qp::state::ERR) {
+                context.with(confirm).await;
             }
         }));
-    }
-}
-
-impl QueuePair {
-    fn end_oldest(&mut self, status: Status) -> Option<Completion> {
-        match self.sq.ledger.pop() {
-            Some(entry) => Some(self.send_ended(entry, status, 0)),
-            None => self.rq.ring.ledger.pop().map(|entry| self.receive_failed(entry, status, 0)),
-        }
     }
 }

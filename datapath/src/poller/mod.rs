@@ -9,6 +9,8 @@ mod connect;
 mod controller;
 mod domain;
 mod failure;
+mod healing;
+mod pace;
 mod post;
 mod probe;
 mod queue_pair;
@@ -18,24 +20,27 @@ mod send_queue;
 mod setup;
 mod table;
 mod task;
+mod transition;
 mod window;
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use crossbeam_queue::SegQueue;
 use hugepages::PageSize;
 
 use self::completions::Completions;
-pub use self::config::{PollerConfig, QpConfig, Receives, Service, Signalling};
+pub use self::config::{PollerConfig, QpConfig, Receives, Recovery, Service, Signalling};
 use self::controller::Mailbox;
 pub use self::controller::{Controller, Statistics};
 pub use self::domain::Domain;
 use self::domain::DomainEntry;
 pub use self::failure::Event;
+pub use self::healing::Recovered;
+use self::healing::{Control, Peers, Waiting};
+use self::pace::Pace;
 pub use self::post::{Burst, ReceiveBurst};
 use self::queue_pair::QueuePair;
 pub use self::queue_pair::{Qp, QpState};
@@ -53,12 +58,6 @@ use crate::driver::AsyncEvent;
 use crate::error::{Error, check_range};
 use crate::ring::{Doorbell, DoorbellMode};
 
-/// The turns between two looks at the clock, and between two rounds of tasks while there are any.
-const QUIET_TURNS: u32 = 512;
-const BUSY_TURNS: u32 = 16;
-/// How often a poller takes a turn at the port's work.
-const SERVICE_EVERY: Duration = Duration::from_millis(1);
-
 /// One thread's QPs, buffers and completions.
 ///
 /// Posting and polling take no lock, allocate nothing and make no system call. Calls that need
@@ -75,8 +74,12 @@ pub struct Poller {
     pool: Rc<Pool>,
     hungry: Hungry,
     share: Option<Box<dyn pci::Share>>,
-    turns_to_housekeeping: u32,
-    next_service: Instant,
+    pace: Pace,
+    control: Control,
+    peers: Peers,
+    waiting: Waiting,
+    /// The commands that firmware had finished at the last round of housekeeping.
+    commands_finished: u64,
     tasks: VecDeque<Task>,
     events: VecDeque<Event>,
     device_events: Arc<SegQueue<AsyncEvent>>,
@@ -108,6 +111,9 @@ impl Poller {
         self.refill();
         if let Some(share) = &mut self.share {
             share.step();
+        }
+        if self.control.cq.peek().is_some() {
+            self.serve_control();
         }
         self.count_turns(1);
     }
@@ -159,24 +165,35 @@ impl Poller {
 
     #[inline(always)]
     fn count_turns(&mut self, turns: u32) {
-        self.turns_to_housekeeping = self.turns_to_housekeeping.saturating_sub(turns);
-        if self.turns_to_housekeeping == 0 {
-            self.keep_house();
+        if self.pace.count(turns) {
+            self.look_at_clock();
         }
     }
 
     #[inline(never)]
-    fn keep_house(&mut self) {
-        let now = Instant::now();
-        if now >= self.next_service || !self.tasks.is_empty() {
-            self.next_service = now + SERVICE_EVERY;
-            self.device.0.hca.service();
-            self.notice_failures();
-            self.revoke_abandoned_windows();
-            self.obey_controllers();
-            self.advance_tasks();
+    fn look_at_clock(&mut self) {
+        if self.pace.read(self.device.0.hca.now()) {
+            self.keep_house();
+            self.pace.finish_round(!self.tasks.is_empty() || !self.waiting.is_empty());
         }
-        self.turns_to_housekeeping = if self.tasks.is_empty() { QUIET_TURNS } else { BUSY_TURNS };
+        self.pace.plan();
+    }
+
+    fn keep_house(&mut self) {
+        self.device.0.hca.service();
+        let finished = self.device.0.hca.commands_finished();
+        if std::mem::replace(&mut self.commands_finished, finished) != finished {
+            self.pace.stir();
+        }
+        self.notice_failures();
+        self.revoke_abandoned_windows();
+        self.obey_controllers();
+        if self.control.cq.peek().is_some() {
+            self.serve_control();
+        }
+        self.watch_peers();
+        self.advance_recoveries();
+        self.advance_tasks();
     }
 
     fn queue_pair(&self, qp: Qp) -> Result<&QueuePair, Error> {

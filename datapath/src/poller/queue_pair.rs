@@ -5,18 +5,20 @@
 use std::fmt;
 use std::hint::cold_path;
 use std::rc::Rc;
+use std::time::Duration;
 
 use mlx5::cqe::{cqe64, opcode as cqe_opcode};
 use mlx5::wqe::record;
 use mlx5::wqe::size::{BLOCK, SEGMENT};
 
 use super::config::{QpConfig, Receives, RingSizes, Service};
+use super::healing::Healing;
 use super::receive_queue::{self, ReceiveQueue};
-use super::send_queue::{self, Results, SendQueue};
+use super::send_queue::{self, Held, Results, SendQueue};
 use super::table::Handle;
 use crate::buffer::{Buffer, Pool};
 use crate::completion::{Completion, DATAGRAM, Opcode, Status};
-use crate::driver::{Attributes, Dma, QpParameters, random};
+use crate::driver::{Dma, Hca, QpParameters};
 use crate::ring::{Cqe, ReceiveRing, RingMemory, SendRing};
 
 /// A queue pair of one poller. It stays the same through failures and resets.
@@ -36,6 +38,8 @@ pub enum QpState {
     /// It has stopped, for this cause, and waits for [`Poller::reset`](crate::Poller::reset). The
     /// cause is [`Status::Flushed`] until the device has told more.
     Failed(Status),
+    /// It has failed, and is [healing](crate::Recovery). Posts are queued meanwhile.
+    Recovering,
     /// It is being reset or destroyed.
     Resetting,
 }
@@ -47,6 +51,7 @@ impl fmt::Display for QpState {
             Self::Connecting => f.write_str("being connected; wait for that to finish"),
             Self::Ready => f.write_str("already connected; reset it first"),
             Self::Failed(cause) => write!(f, "in error ({cause}); reset it and connect it again"),
+            Self::Recovering => f.write_str("recovering by itself; wait for that to finish"),
             Self::Resetting => f.write_str("being reset; wait for that to finish"),
         }
     }
@@ -112,6 +117,8 @@ pub(super) struct QueuePair {
     pub next_hungry: u32,
     pub sq: SendQueue,
     pub rq: ReceiveQueue,
+    /// Present while it recovers from failures by itself.
+    pub healing: Option<Box<Healing>>,
     pub setup: Setup,
 }
 
@@ -124,10 +131,20 @@ pub(super) struct Setup {
     pub first_psn: u32,
     /// Whether a task is changing its state.
     pub is_busy: bool,
+    /// Whether the device has it in the reset state, which it cannot be stopped from.
+    pub is_in_reset: bool,
+    /// Tells this life of the QP from the one before its last reset.
+    pub nonce: u64,
+    /// The requests and receives that had succeeded when heartbeats last looked, and when that was.
+    pub last_look: ((u64, u64), Duration),
     _memory: QpMemory,
 }
 
 impl Setup {
+    pub fn heals_with_peer(&self) -> bool {
+        self.config.recovery.is_some() && self.config.service == Service::Reliable
+    }
+
     pub fn allows_remote_access(&self) -> bool {
         self.config.domain.is_some() && self.config.service == Service::Reliable
     }
@@ -141,7 +158,7 @@ impl QueuePair {
         setup: (QpConfig, QpParameters, QpMemory),
         key: u32,
         pool: &Rc<Pool>,
-        device: &Attributes,
+        hca: &Hca,
     ) -> Self {
         let (config, parameters, memory) = setup;
         let pool = Rc::as_ptr(pool);
@@ -152,11 +169,11 @@ impl QueuePair {
             let receive_ring =
                 ReceiveRing::new(memory.ring(0, memory.sizes.receive_wqes, record::RCV_DBR));
             (
-                SendQueue::new(memory.send_ring(number), results, key, pool, &config, device),
+                SendQueue::new(memory.send_ring(number), results, key, pool, &config, hca),
                 ReceiveQueue::new(receive_ring, key, pool, &config),
             )
         };
-        let q_key = config.q_key.unwrap_or_else(|| random::generator().u32(1..1 << 31));
+        let q_key = config.q_key.unwrap_or_else(|| (hca.random() as u32 >> 1).max(1));
         let asks_for_buffers = config.receives == Receives::Pooled;
         let setup = Setup {
             config,
@@ -164,6 +181,9 @@ impl QueuePair {
             q_key,
             first_psn: sq.next_psn() as u32,
             is_busy: true,
+            is_in_reset: true,
+            nonce: 0,
+            last_look: Default::default(),
             _memory: memory,
         };
         Self {
@@ -174,7 +194,24 @@ impl QueuePair {
             next_hungry: 0,
             sq,
             rq,
+            healing: None,
             setup,
+        }
+    }
+
+    /// False from when it fails for good, or is told to stop, until it starts afresh.
+    pub fn takes_receives(&self) -> bool {
+        !matches!(self.state, QpState::Failed(_) | QpState::Resetting)
+    }
+
+    pub fn held_ended(&self, held: Held, status: Status) -> Completion {
+        let (len, detail) =
+            if status == Status::Success { (held.len, 0) } else { (0, held.detail) };
+        Completion {
+            status,
+            len,
+            detail,
+            ..self.completion(held.opcode(), held.tag(), held.buffer)
         }
     }
 

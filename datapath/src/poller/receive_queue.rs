@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "receives are written to memory shared with the device")]
 
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use mlx5::cqe::opcode;
@@ -33,6 +34,11 @@ pub(super) struct ReceiveQueue {
     pool: *const Pool,
     depth: u32,
     receives: Receives,
+    /// Receives that wait in private memory, in their order, while the QP recovers.
+    held: VecDeque<Entry>,
+    is_holding: bool,
+    /// Added to the ledger's count of those retired, this gives the receives that have ended.
+    ended_offset: u64,
 }
 
 impl ReceiveQueue {
@@ -52,10 +58,18 @@ impl ReceiveQueue {
             pool,
             depth: config.receive_depth,
             receives: config.receives,
+            held: VecDeque::new(),
+            is_holding: false,
+            ended_offset: 0,
         }
     }
 
+    /// Starts taking receives, after those that were held.
     pub fn open(&mut self) {
+        while let Some(Entry { tag, buffer }) = self.held.pop_front() {
+            self.write(buffer, tag, self.prefix_len, self.held.is_empty());
+        }
+        self.is_holding = false;
         self.limit = self.depth;
         self.plain_limit = if self.receives == Receives::Manual && self.prefix_len == 0 {
             self.depth.into()
@@ -65,7 +79,43 @@ impl ReceiveQueue {
     }
 
     pub fn close(&mut self) {
-        (self.limit, self.plain_limit) = (0, 0);
+        (self.limit, self.plain_limit, self.is_holding) = (0, 0, false);
+    }
+
+    /// Keeps new receives from the device, after handing it what a forgotten burst held back.
+    pub fn hold(&mut self) {
+        self.is_holding = std::mem::replace(&mut self.limit, 0) != 0 || self.is_holding;
+        self.plain_limit = 0;
+        self.ring.publish();
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.is_holding
+    }
+
+    /// Takes every receive back from the ring, which the device must have let go of.
+    pub fn withdraw(&mut self) {
+        self.hold();
+        let count = self.ring.ledger.len();
+        self.held.extend(std::iter::from_fn(|| self.ring.ledger.pop()));
+        self.held.rotate_right(count as usize);
+        self.ended_offset = self.ended_offset.wrapping_sub(count);
+    }
+
+    /// Starts from nothing, as the device does after a reset of the QP.
+    pub fn restart(&mut self) {
+        self.ended_offset = self.ended();
+        self.ring.restart();
+    }
+
+    /// Gives the oldest held receive up.
+    pub fn take_held(&mut self) -> Option<Entry> {
+        self.held.pop_front().inspect(|_| self.ended_offset = self.ended_offset.wrapping_add(1))
+    }
+
+    /// The receives that have ended, well or not.
+    pub fn ended(&self) -> u64 {
+        self.ring.ledger.retired().wrapping_add(self.ended_offset)
     }
 
     /// Writes the application's receive to the ring, and tells the device if it is the last.
@@ -115,10 +165,13 @@ impl ReceiveQueue {
             PostError::Unsupported(
                 "a datagram is received into a pooled buffer; take one from `Poller::buffer`",
             )
-        } else if self.limit == 0 {
+        } else if self.limit == 0 && !self.is_holding {
             PostError::NotReady(state)
-        } else if self.ring.ledger.len() >= self.limit.into() {
+        } else if self.ring.ledger.len() + self.held.len() as u64 >= self.depth.into() {
             PostError::QueueFull
+        } else if self.is_holding {
+            self.held.push_back(Entry { tag, buffer });
+            return Ok(());
         } else {
             self.write(buffer, tag, self.prefix_len, is_last);
             return Ok(());

@@ -5,16 +5,20 @@
 
 #![expect(unsafe_code, reason = "requests are written to memory shared with the device")]
 
+mod held;
+
 use std::hint::cold_path;
 use std::ptr::NonNull;
 
 use wire::Psn;
 
+pub(super) use self::held::Held;
+use self::held::Holding;
 use super::QpState;
 use super::config::{QpConfig, Service, Signalling};
 use crate::buffer::{Buffer, Pool};
 use crate::completion::Opcode;
-use crate::driver::{Attributes, random};
+use crate::driver::Hca;
 use crate::error::{PostError, Refused};
 use crate::request::{Payload, Request};
 use crate::ring::{Control, Data, Doorbell, Flags, Key, Ledger, SendRing};
@@ -35,8 +39,9 @@ pub(super) struct Entry {
     pub len: u32,
     pub wqe_counter: u16,
     pub opcode: Opcode,
-    /// The peer is known to have executed it.
-    pub executed: bool,
+    /// It is a replay of a WRITE that an earlier epoch had begun. A request that is known to have
+    /// executed is held instead, and never comes back here.
+    pub was_partly_placed: bool,
 }
 
 /// The kinds of request that a queue may or may not take.
@@ -56,6 +61,16 @@ struct Checked {
     /// Whether a buffer may be anything but one run of bytes.
     is_scattered: bool,
     is_due_a_report: bool,
+}
+
+impl Checked {
+    /// Any request of `len` bytes, as the queue's next.
+    fn general(len: u32, queue: &SendQueue) -> Self {
+        let packets = Psn::count_for(len, queue.mtu.ilog2());
+        let is_due_a_report = queue.ledger.posted() & queue.signal_mask == queue.signal_mask
+            || packets >= LONG_PACKETS;
+        Self { len, packets, is_scattered: true, is_due_a_report }
+    }
 }
 
 /// Where the device puts what atomics find: a word for each position in the ledger.
@@ -94,6 +109,12 @@ pub(super) struct SendQueue {
     max_inline: u32,
     max_gather: u32,
     max_message_len: u32,
+    /// The requests written since the last reset that use up one of the peer's receives.
+    messages: u64,
+    pub holding: Holding,
+    /// The requests that have left the ledger to be held, and those that have ended while held.
+    pub withdrawn: u64,
+    settled: u64,
 }
 
 impl Request<'_> {
@@ -120,7 +141,7 @@ impl SendQueue {
         key: u32,
         pool: *const Pool,
         config: &QpConfig,
-        device: &Attributes,
+        hca: &Hca,
     ) -> Self {
         let (plain, signalled) = (Flags::NONE, Flags::SIGNALLED);
         let (signal_mask, usual_flags, closing_flags) = match config.signalling {
@@ -134,10 +155,7 @@ impl SendQueue {
             horizons: [0; 4],
             burst_start: u64::MAX,
             limits: [0; 4],
-            psn_offset: config
-                .first_psn
-                .unwrap_or_else(|| random::generator().u32(..1 << 24))
-                .into(),
+            psn_offset: config.first_psn.unwrap_or_else(|| hca.random() as u32 >> 8).into(),
             signal_mask,
             usual_flags,
             closing_flags,
@@ -148,10 +166,14 @@ impl SendQueue {
             results,
             depth: config.send_depth,
             service: config.service,
-            has_atomics: device.atomics,
+            has_atomics: hca.attributes().atomics,
             max_inline: config.max_inline,
             max_gather: config.max_gather,
-            max_message_len: device.max_message_len,
+            messages: 0,
+            holding: Holding::default(),
+            withdrawn: 0,
+            settled: 0,
+            max_message_len: hca.attributes().max_message_len,
         }
     }
 
@@ -168,13 +190,29 @@ impl SendQueue {
         }
     }
 
+    /// Starts from nothing, as the device does after a reset of the QP.
+    pub fn restart(&mut self) {
+        self.ring.restart();
+        self.messages = 0;
+    }
+
+    /// The requests that have ended, well or not.
+    pub fn ended(&self) -> u64 {
+        self.ledger.retired() - self.withdrawn + self.settled
+    }
+
     pub fn close(&mut self) {
+        self.holding.is_on = false;
         (self.horizons, self.limits) = ([0; 4], [0; 4]);
     }
 
     /// The requests that can be posted now.
     #[inline(always)]
     pub fn room(&self) -> usize {
+        if self.holding.is_on {
+            cold_path();
+            return self.depth as usize - self.ledger.len() as usize - self.holding.requests.len();
+        }
         let limit = self.limits[Kind::Connected as usize] | self.limits[Kind::Datagram as usize];
         u64::from(limit).saturating_sub(self.ledger.len()) as usize
     }
@@ -246,9 +284,13 @@ impl SendQueue {
         unsafe { self.results.words.add(self.ledger.position(self.ledger.retired() - 1)).read() }
     }
 
-    /// Whether the device owes a CQE for any request, whatever becomes of it.
-    pub fn awaits_report(&self) -> bool {
-        self.ledger.iter().any(|entry| self.ring.is_signalled(entry.wqe_counter))
+    /// Whether the device owes a CQE for any request from this number on, whatever becomes of it.
+    pub fn awaits_report_from(&self, number: u64) -> bool {
+        let mut newest_first =
+            (number.saturating_sub(self.ledger.retired())..self.ledger.len()).rev();
+        newest_first.any(|index| {
+            self.ledger.get(index).is_some_and(|entry| self.ring.is_signalled(entry.wqe_counter))
+        })
     }
 
     #[cold]
@@ -259,6 +301,9 @@ impl SendQueue {
         state: QpState,
     ) -> Result<(), Refused<Request<'a>>> {
         match self.check(&request, state) {
+            Ok(checked) if self.holding.is_on => {
+                self.holding.requests.push_back(Held::new(request, checked.len))
+            }
             Ok(checked) => self.write(request, checked, doorbell),
             Err(reason) => return Err(Refused { reason, returned: request }),
         }
@@ -286,24 +331,23 @@ impl SendQueue {
                 len
             }
         };
-        let limit = self.limits[request.kind() as usize];
-        if limit == 0 {
+        if self.limits[request.kind() as usize] == 0 && !self.holding.is_on {
             return Err(PostError::NotReady(state));
         }
         let max = if self.service == Service::Datagram { self.mtu } else { self.max_message_len };
         if len > max.into() {
             return Err(PostError::MessageTooLong { len, max });
         }
-        let packets = Psn::count_for(len as u32, self.mtu.ilog2());
-        let oldest_psn = self.ledger.get(0).map(|oldest| oldest.first_psn);
-        let too_many_psns =
-            oldest_psn.is_some_and(|oldest| self.next_psn() - oldest > MAX_OUTSTANDING_PSNS);
-        if self.ledger.len() >= limit.into() || too_many_psns {
+        if self.room() == 0 || (self.is_out_of_psns() && !self.holding.is_on) {
             return Err(PostError::QueueFull);
         }
-        let is_due_a_report =
-            self.ledger.posted() & self.signal_mask == self.signal_mask || packets >= LONG_PACKETS;
-        Ok(Checked { len: len as u32, packets, is_scattered: true, is_due_a_report })
+        Ok(Checked::general(len as u32, self))
+    }
+
+    fn is_out_of_psns(&self) -> bool {
+        self.ledger
+            .get(0)
+            .is_some_and(|oldest| self.next_psn() - oldest.first_psn > MAX_OUTSTANDING_PSNS)
     }
 
     fn unsupported(&self, kind: Kind) -> Option<&'static str> {
@@ -327,6 +371,7 @@ impl SendQueue {
         let (number, first_psn) = (self.ledger.posted(), self.next_psn());
         let position = self.ledger.position(number);
         self.psn_offset += u64::from(checked.packets - 1);
+        self.messages += u64::from(opcode.uses_receive());
         let (bytes, buffer) = match request.payload {
             Payload::Inline(bytes) => (bytes, None),
             Payload::Buffer(buffer) => (&[][..], Some(buffer)),
@@ -337,7 +382,8 @@ impl SendQueue {
         let mut wqe = self.ring.begin();
         let len = if opcode.is_atomic() { size_of::<u64>() as u32 } else { checked.len };
         let wqe_counter = wqe.index();
-        let entry = Entry { tag, buffer, first_psn, len, wqe_counter, opcode, executed: false };
+        let entry =
+            Entry { tag, buffer, first_psn, len, wqe_counter, opcode, was_partly_placed: false };
         // SAFETY: both callers have compared the ledger with a limit, and none exceeds its capacity.
         let entry = unsafe { self.ledger.push(entry) };
 

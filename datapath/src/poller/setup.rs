@@ -11,7 +11,7 @@ use std::mem;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::Duration;
 
 use hugepages::PageSize;
 use mlx5::cqe::cqe64;
@@ -20,23 +20,29 @@ use pci::Caching;
 use super::completions::Completions;
 use super::config::{PollerConfig, QpConfig, Receives};
 use super::domain::DomainObjects;
+use super::healing::Control;
+use super::pace::Pace;
 use super::{Poller, probe};
 use crate::buffer::Pool;
 use crate::device::Device;
 use crate::driver::{
-    Commands, CqParameters, DeviceError, Dma, Hca, QpParameters, Service, Subject, Uar,
+    Commands, CqParameters, Deadline, DeviceError, Dma, Hca, QpParameters, Service, Subject, Uar,
 };
 use crate::error::Error;
 use crate::ring::{CompletionRing, Doorbell, DoorbellMode, RingMemory};
 
+/// How long a poller that is going waits for the device to send its farewells.
+const FAREWELL_TIME: Duration = Duration::from_millis(20);
+
 pub(super) struct Resources {
     uar: Uar,
-    cq: u32,
+    pub cq: u32,
+    control_cq: u32,
     pub domain: DomainObjects,
     pub counter_set: Option<u8>,
     pub page_size: PageSize,
-    cq_memory: Option<Dma>,
-    config: PollerConfig,
+    cq_memory: Vec<Dma>,
+    pub config: PollerConfig,
     /// The depths of all QPs, added up.
     completions_committed: u32,
     /// Pooled buffers that came with QPs that have since been destroyed.
@@ -47,7 +53,7 @@ pub(super) struct Resources {
 #[derive(Default)]
 struct Made {
     uar: Option<Uar>,
-    cq: Option<u32>,
+    cqs: Vec<u32>,
     domain: Option<DomainObjects>,
     counter_set: Option<u8>,
 }
@@ -60,7 +66,7 @@ impl Made {
         if let Some(domain) = self.domain {
             domain.destroy(commands).await?;
         }
-        if let Some(cq) = self.cq {
+        for &cq in &self.cqs {
             commands.destroy_cq(cq).await?;
         }
         if let Some(uar) = self.uar {
@@ -96,14 +102,9 @@ impl Resources {
 impl Poller {
     pub(crate) fn new(device: Device, config: &PollerConfig) -> Result<Self, Error> {
         let hca = &device.0.hca;
-        let entries = config.cq_entries(hca.attributes())?;
-        let ring_len = entries as usize * cqe64::LEN;
-        let memory = hca.allocate(ring_len + cqe64::LEN)?;
-        // SAFETY: the memory holds the ring and then its record, and the poller keeps it.
-        let mut cq = unsafe {
-            let ring = memory.as_ptr();
-            CompletionRing::new(RingMemory { ring, entries, record: ring.add(ring_len).cast() })
-        };
+        let (mut cq, cq_memory) = allocate_cq(hca, config.cq_entries(hca.attributes())?)?;
+        let (control_cq, control_memory) = allocate_cq(hca, Control::CQ_ENTRIES)?;
+        let memory = [cq_memory, control_memory];
 
         let share = RefCell::new(None::<Box<dyn pci::Share>>);
         let step = || share.borrow_mut().iter_mut().for_each(|share| share.step());
@@ -112,18 +113,23 @@ impl Poller {
             let commands = hca.commands();
             let uar = *made.uar.insert(commands.alloc_uar().await?);
             share.replace(hca.function().adopt(uar.register.page)?);
-            let (ring_iova, record_iova) = (memory.iova(), memory.iova() + ring_len as u64);
-            let resources = Resources {
-                uar,
-                cq: *made.cq.insert(
+            for (memory, ring) in memory.iter().zip([&cq, &control_cq]) {
+                let (entries, ring_iova) = (ring.entries(), memory.iova());
+                let record_iova = ring_iova + u64::from(entries) * cqe64::LEN as u64;
+                made.cqs.push(
                     commands
                         .create_cq(CqParameters { uar, entries, ring_iova, record_iova })
                         .await?,
-                ),
+                );
+            }
+            let resources = Resources {
+                uar,
+                cq: made.cqs[0],
+                control_cq: made.cqs[1],
                 domain: *made.domain.insert(DomainObjects::create(commands).await?),
                 counter_set: commands.alloc_counter_set().await?,
-                page_size: memory.page_size(),
-                cq_memory: None,
+                page_size: memory[0].page_size(),
+                cq_memory: Vec::new(),
                 config: config.clone(),
                 completions_committed: 0,
                 spare_buffers: 0,
@@ -143,7 +149,7 @@ impl Poller {
         };
 
         let device_events = Arc::default();
-        hca.watch(Subject::Cq(resources.cq), Arc::clone(&device_events));
+        made.cqs.iter().for_each(|&cq| hca.watch(Subject::Cq(cq), Arc::clone(&device_events)));
         let mut poller = Self {
             cq: Completions::new(cq),
             qps: Default::default(),
@@ -152,15 +158,18 @@ impl Poller {
             pool: Rc::default(),
             hungry: Default::default(),
             share: share.into_inner(),
-            turns_to_housekeeping: 1,
-            next_service: Instant::now(),
+            pace: Pace::new(hca.now(), config.suspect_after / 4),
+            control: Control::new(control_cq, hca.random()),
+            peers: Default::default(),
+            waiting: Default::default(),
+            commands_finished: 0,
             tasks: VecDeque::new(),
             events: VecDeque::new(),
             device_events,
             mailbox: Arc::default(),
             domains: Default::default(),
             windows: Default::default(),
-            resources: Resources { cq_memory: Some(memory), ..resources },
+            resources: Resources { cq_memory: memory.into(), ..resources },
             totals: Default::default(),
             port_is_up: hca.port_is_up(),
             has_failed: false,
@@ -168,6 +177,7 @@ impl Poller {
             device: device.clone(),
         };
         poller.grow_pool(config.buffers)?;
+        poller.create_control_qp(poller.resources.control_cq)?;
         Ok(poller)
     }
 
@@ -204,6 +214,18 @@ impl Poller {
     }
 }
 
+/// A CQ's ring, and the memory that it must not outlive: the entries, and then the record.
+fn allocate_cq(hca: &Hca, entries: u32) -> Result<(CompletionRing, Dma), DeviceError> {
+    let ring_len = entries as usize * cqe64::LEN;
+    let memory = hca.allocate(ring_len + cqe64::LEN)?;
+    // SAFETY: the memory holds both, and the poller keeps it.
+    let ring = unsafe {
+        let ring = memory.as_ptr();
+        CompletionRing::new(RingMemory { ring, entries, record: ring.add(ring_len).cast() })
+    };
+    Ok((ring, memory))
+}
+
 /// Its sends count too. Otherwise two ends could have every buffer in a send that waits for the
 /// other's receive.
 fn pooled_buffers(config: &QpConfig) -> u32 {
@@ -237,15 +259,23 @@ async fn choose_doorbell(
 
 impl Drop for Poller {
     fn drop(&mut self) {
+        if self.device.0.hca.is_usable() {
+            self.leave_all_peers();
+            let mut deadline = Deadline::after(FAREWELL_TIME);
+            while self.is_control_sending() && !deadline.has_passed(self.device.0.hca.now()) {
+                self.advance();
+            }
+        }
         self.run_tasks_while(|_| true);
         self.report();
         self.mailbox.is_closed.store(true, Ordering::Release);
 
-        let Resources { uar, cq, domain, counter_set, .. } = self.resources;
+        let Resources { uar, cq, control_cq, domain, counter_set, .. } = self.resources;
         let hca: &Hca = &self.device.0.hca;
         let commands = hca.commands();
         let free = async {
-            hca.unwatch(Subject::Cq(cq));
+            let cqs = vec![cq, control_cq];
+            cqs.iter().for_each(|&cq| hca.unwatch(Subject::Cq(cq)));
             for qp in self.qps.iter() {
                 hca.unwatch(Subject::Qp(qp.number));
                 commands.destroy_qp(qp.number).await?;
@@ -256,16 +286,14 @@ impl Drop for Poller {
             for domain in self.domains.iter() {
                 domain.objects.destroy(commands).await?;
             }
-            Made { uar: Some(uar), cq: Some(cq), domain: Some(domain), counter_set }
-                .free(commands)
-                .await
+            Made { uar: Some(uar), cqs, domain: Some(domain), counter_set }.free(commands).await
         };
         let freed = hca.block_on(free, || self.share.iter_mut().for_each(|share| share.step()));
         if freed.is_err() && hca.fault().is_none() {
             mem::forget((
                 mem::take(&mut self.qps),
                 mem::take(&mut self.windows),
-                self.resources.cq_memory.take(),
+                mem::take(&mut self.resources.cq_memory),
             ));
         }
     }

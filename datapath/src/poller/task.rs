@@ -120,7 +120,7 @@ impl Poller {
         let context = Context { device: self.device.clone(), visit: visit.clone() };
         let future = Box::pin(async move { outcome.set(Some(work(&context).await)) });
         self.tasks.push_back(Task { future, visit });
-        self.turns_to_housekeeping = 1;
+        self.pace.stir();
         pending
     }
 
@@ -153,7 +153,7 @@ impl Poller {
             if self.tasks.is_empty() || !go_on(self) {
                 return Poll::Ready(());
             }
-            self.turns_to_housekeeping = 1;
+            self.pace.stir();
             self.advance();
             Poll::Pending
         });

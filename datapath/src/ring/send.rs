@@ -121,6 +121,11 @@ impl SendRing {
         }
     }
 
+    /// The bytes of the WQE at `index`, and of whatever follows it.
+    pub fn reader(&self, index: u16) -> WqeReader<'_> {
+        WqeReader { ring: self, offset: usize::from(index) * BLOCK }
+    }
+
     pub fn is_signalled(&self, index: u16) -> bool {
         // SAFETY: the word lies in the WQE's first block.
         unsafe { self.block(index).add(1).read() & Flags::SIGNALLED.0 != 0 }
@@ -171,6 +176,32 @@ impl SendRing {
     fn byte(&self, offset: usize) -> NonNull<u8> {
         // SAFETY: the offset is reduced to the ring.
         unsafe { self.ring.add(offset & self.byte_mask) }
+    }
+}
+
+pub(crate) struct WqeReader<'a> {
+    ring: &'a SendRing,
+    offset: usize,
+}
+
+impl WqeReader<'_> {
+    /// The next whole segments.
+    pub fn segments<const N: usize>(&mut self) -> [u8; N] {
+        let mut bytes = [0; N];
+        for segment in bytes.as_chunks_mut::<SEGMENT>().0 {
+            // SAFETY: the offset is reduced to the ring, and a segment never wraps.
+            *segment = unsafe { self.ring.byte(self.offset).cast().read() };
+            self.offset += SEGMENT;
+        }
+        bytes
+    }
+
+    /// The `len` bytes of the inline segment that comes next.
+    pub fn inline(mut self, len: usize) -> Vec<u8> {
+        let segments = (0..inline_segments(len)).map(|_| self.segments::<SEGMENT>());
+        let mut bytes = Vec::with_capacity(len);
+        bytes.extend(segments.flatten().skip(inline::LEN).take(len));
+        bytes
     }
 }
 

@@ -161,7 +161,12 @@ fn a_peer_that_is_not_polling_delays_requests_without_failing_them() {
 fn ten_thousand_qps_that_post_before_one_poll_lose_no_doorbell() {
     const QPS: u32 = 10_000;
     for card in [Card::default(), Card::new(write_combining(true))] {
-        let capacity = PollerConfig { completion_capacity: 2 * QPS, buffers: 0, buffer_len: 8 };
+        let capacity = PollerConfig {
+            completion_capacity: 2 * QPS,
+            buffers: 0,
+            buffer_len: 8,
+            ..PollerConfig::default()
+        };
         let mut poller = card.open().poller_with(&capacity).unwrap();
         let config = QpConfig { send_depth: 1, receive_depth: 1, ..qp_config() };
         let pairs: Vec<_> = (0..QPS / 2).map(|_| looped(&mut poller, &config)).collect();

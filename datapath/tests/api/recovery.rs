@@ -185,7 +185,12 @@ fn a_qp_connects_to_each_poller_that_takes_its_peers_place() {
     drop(b);
     // More than a device can have at once.
     for generation in 0..300u32 {
-        let capacity = PollerConfig { buffers: 1, completion_capacity: 256, buffer_len: 8 };
+        let capacity = PollerConfig {
+            buffers: 1,
+            completion_capacity: 256,
+            buffer_len: 8,
+            ..PollerConfig::default()
+        };
         let config = QpConfig { receive_depth: 1, ..qp_config() };
         let b = End::new(a.poller.device(), &capacity, &config);
         let mut pair = Pair { a, b, cards: Vec::new() };

@@ -64,7 +64,12 @@ fn the_largest_request_that_a_refusal_names_can_be_sent() {
 #[test]
 fn the_deepest_queues_can_be_filled() {
     const DEPTH: u32 = 1 << 15;
-    let poller = PollerConfig { completion_capacity: 2 * DEPTH, buffers: 0, buffer_len: 1 };
+    let poller = PollerConfig {
+        completion_capacity: 2 * DEPTH,
+        buffers: 0,
+        buffer_len: 1,
+        ..PollerConfig::default()
+    };
     let (send_depth, receive_depth) = (DEPTH, DEPTH);
     let config =
         QpConfig { send_depth, receive_depth, max_inline: 1, max_gather: 1, ..qp_config() };

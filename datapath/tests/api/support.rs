@@ -12,7 +12,7 @@ use spinverbs::{
 
 /// Where every QP's settings in these tests start.
 pub fn qp_config() -> QpConfig {
-    QpConfig::default()
+    QpConfig { recovery: None, ..QpConfig::default() }
 }
 
 pub fn manual() -> QpConfig {

@@ -21,6 +21,7 @@ use pci::DoorbellRegister;
 
 pub use self::counters::TransportCounters;
 pub use self::key::Access;
+#[cfg(test)]
 pub(crate) use self::qp::QpStatus;
 pub(crate) use self::qp::{
     HOP_LIMIT, InitParameters, PathParameters, QpParameters, SendParameters, Service,

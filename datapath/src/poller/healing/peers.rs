@@ -1,0 +1,209 @@
+//! The pollers that this one has connections with, and the heartbeats between them.
+//!
+//! Suspicion only tells the application. Nothing is stopped or lost until a QP's deadline has passed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::time::Duration;
+
+use crate::address::{ControlAddress, Destination, Endpoint};
+use crate::completion::Status;
+use crate::poller::{Event, Poller, Qp};
+use crate::recovery::{Body, Liveness, Party};
+
+/// The QPs of one peer that are looked at for traffic in one period. If all are idle, a heartbeat goes.
+const QPS_SAMPLED: usize = 16;
+
+/// By nonce. Ordered, so that a simulation can be repeated.
+#[derive(Default)]
+pub(in crate::poller) struct Peers {
+    peers: BTreeMap<u64, Peer>,
+    next_look: Duration,
+}
+
+struct Peer {
+    destination: Destination,
+    liveness: Liveness,
+    qps: BTreeSet<Qp>,
+    /// The QP that was looked at last. While it is busy, it is the only one.
+    witness: Qp,
+    /// No QP's deadline is shorter than this.
+    shortest_deadline: Option<Duration>,
+}
+
+impl Peers {
+    pub(super) fn is_suspected(&self, nonce: u64) -> bool {
+        self.peers.get(&nonce).is_some_and(|peer| peer.liveness.is_suspected())
+    }
+
+    pub(super) fn destination(&self, nonce: u64) -> Option<Destination> {
+        self.peers.get(&nonce).map(|peer| peer.destination.clone())
+    }
+
+    fn qps(&self, nonce: u64) -> Vec<Qp> {
+        self.peers.get(&nonce).map_or_else(Vec::new, |peer| peer.qps.iter().copied().collect())
+    }
+}
+
+impl Poller {
+    pub(super) fn join_peer(
+        &mut self,
+        qp: Qp,
+        remote: &Endpoint,
+        control: ControlAddress,
+        deadline: Option<Duration>,
+    ) {
+        let Some(destination) = self.control_destination(remote, control.qp_number) else { return };
+        let liveness = Liveness::new(self.resources.config.suspect_after, self.pace.now);
+        let new = Peer {
+            destination,
+            liveness,
+            qps: BTreeSet::new(),
+            witness: qp,
+            shortest_deadline: None,
+        };
+        let peer = self.peers.peers.entry(control.poller_nonce).or_insert(new);
+        peer.qps.insert(qp);
+        peer.shortest_deadline = [peer.shortest_deadline, deadline].into_iter().flatten().min();
+    }
+
+    /// Tells a QP's peer that the connection is over.
+    pub(super) fn leave_peer(&mut self, qp: Qp) {
+        self.send_to_peer_of(qp, Body::QpGone);
+        let Some(nonce) = self.connection(qp).map(|connection| connection.peer.poller_nonce) else {
+            return;
+        };
+        if self
+            .peers
+            .peers
+            .get_mut(&nonce)
+            .is_some_and(|peer| peer.qps.remove(&qp) && peer.qps.is_empty())
+        {
+            self.peers.peers.remove(&nonce);
+        }
+    }
+
+    /// Tells every peer that this poller is going, so that none waits for its deadline.
+    pub(in crate::poller) fn leave_all_peers(&mut self) {
+        for (nonce, peer) in std::mem::take(&mut self.peers.peers) {
+            self.send_to_poller(nonce, &peer.destination, Body::PollerGone);
+        }
+        self.forget_all_peers();
+    }
+
+    /// Ends all healing, without a word.
+    pub(in crate::poller) fn forget_all_peers(&mut self) {
+        self.peers.peers.clear();
+        for qp in self.qps.handles() {
+            self.stop_healing(Qp(qp));
+        }
+    }
+
+    pub(super) fn send_to_peer_of(&mut self, qp: Qp, body: Body) {
+        let Some(to) = self.connection(qp).map(|connection| connection.peer) else { return };
+        if let Some(destination) = self.peers.destination(to.poller_nonce) {
+            self.send_control(&destination, self.party(Some(qp)), to, body);
+        }
+    }
+
+    pub(super) fn hear_from(&mut self, nonce: u64) {
+        if self.peers.peers.get_mut(&nonce).is_some_and(|peer| peer.liveness.hear(self.pace.now)) {
+            for qp in self.peers.qps(nonce) {
+                self.hurry(qp);
+                self.raise(Event::PeerReturned { qp });
+            }
+        }
+    }
+
+    /// The peer has gone for good, or has restarted.
+    pub(super) fn lose_peer(&mut self, nonce: u64) {
+        for qp in self.peers.peers.remove(&nonce).into_iter().flat_map(|peer| peer.qps) {
+            self.abandon(qp, Status::PeerClosed);
+        }
+    }
+
+    pub(in crate::poller) fn watch_peers(&mut self) {
+        if self.pace.now < self.peers.next_look {
+            return;
+        }
+        self.peers.next_look =
+            self.pace.now + Liveness::period(self.resources.config.suspect_after);
+        self.post_control_receives();
+        let mut after = Bound::Unbounded;
+        while let Some((&nonce, _)) = self.peers.peers.range((after, Bound::Unbounded)).next() {
+            after = Bound::Excluded(nonce);
+            self.watch_peer(nonce);
+        }
+    }
+
+    fn watch_peer(&mut self, nonce: u64) {
+        if self.has_traffic_with(nonce) {
+            return self.hear_from(nonce);
+        }
+        let now = self.pace.now;
+        let Some(peer) = self.peers.peers.get_mut(&nonce) else { return };
+        let (begins_suspicion, silence) =
+            (peer.liveness.begins_suspicion(now), peer.liveness.silence(now));
+        let is_overdue = peer.shortest_deadline.is_some_and(|deadline| silence >= deadline);
+        if peer.liveness.should_ask(now) {
+            let destination = peer.destination.clone();
+            self.send_to_poller(nonce, &destination, Body::Ping);
+        }
+        if begins_suspicion {
+            for qp in self.peers.qps(nonce) {
+                self.connection(qp)
+                    .into_iter()
+                    .for_each(|connection| connection.was_suspected = true);
+                self.raise(Event::PeerSuspected { qp });
+            }
+        }
+        if is_overdue {
+            self.abandon_overdue(nonce, silence);
+        }
+    }
+
+    fn abandon_overdue(&mut self, nonce: u64, silence: Duration) {
+        let mut remaining = Vec::new();
+        for qp in self.peers.qps(nonce) {
+            match self.healing(qp).and_then(|healing| healing.config.deadline) {
+                Some(deadline) if silence >= deadline => self.abandon(qp, Status::PeerLost),
+                deadline => remaining.extend(deadline),
+            }
+        }
+        if let Some(peer) = self.peers.peers.get_mut(&nonce) {
+            peer.shortest_deadline = remaining.into_iter().min();
+        }
+    }
+
+    /// Whether something has succeeded on one of the peer's QPs within the last period. The ledgers
+    /// count that anyway, so messages pay nothing for it.
+    fn has_traffic_with(&mut self, nonce: u64) -> bool {
+        let Some(peer) = self.peers.peers.get_mut(&nonce) else { return false };
+        let (now, period) = (self.pace.now, Liveness::period(self.resources.config.suspect_after));
+        let in_turn = peer.qps.range(peer.witness..).chain(peer.qps.range(..peer.witness));
+        for &qp in in_turn.take(QPS_SAMPLED) {
+            peer.witness = qp;
+            let Some(pair) = self.qps.get_mut(qp.0) else { continue };
+            let counts =
+                (pair.sq.ledger.retired() - pair.sq.withdrawn, pair.rq.ring.ledger.retired());
+            let (earlier, looked_at) = std::mem::replace(&mut pair.setup.last_look, (counts, now));
+            // A change since some look long ago says nothing of the present.
+            if (counts.0 > earlier.0 || counts.1 > earlier.1)
+                && now - looked_at < 2 * period
+                && pair.state == crate::QpState::Ready
+            {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn send_to_poller(&mut self, poller_nonce: u64, destination: &Destination, body: Body) {
+        self.send_control(
+            destination,
+            self.party(None),
+            Party { poller_nonce, ..Party::default() },
+            body,
+        );
+    }
+}

@@ -1,0 +1,90 @@
+//! Whether a peer's poller is still there.
+//!
+//! Only an end that has heard nothing for a while asks, and the question is itself a sign of life. So
+//! an idle pair of pollers exchanges one question and one answer, and a busy pair nothing.
+
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Liveness {
+    /// Silence is noticed within this time.
+    limit: Duration,
+    last_heard: Duration,
+    last_asked: Duration,
+    is_suspected: bool,
+}
+
+impl Liveness {
+    pub fn new(limit: Duration, now: Duration) -> Self {
+        Self { limit, last_heard: now, last_asked: now, is_suspected: false }
+    }
+
+    /// How often the other calls must be made.
+    pub fn period(limit: Duration) -> Duration {
+        limit / 16
+    }
+
+    pub fn is_suspected(&self) -> bool {
+        self.is_suspected
+    }
+
+    pub fn silence(&self, now: Duration) -> Duration {
+        now - self.last_heard
+    }
+
+    /// True if this ends a suspicion.
+    pub fn hear(&mut self, now: Duration) -> bool {
+        self.last_heard = now;
+        std::mem::take(&mut self.is_suspected)
+    }
+
+    /// Whether to send a heartbeat now. Several go before suspicion, and ever fewer after it.
+    pub fn should_ask(&mut self, now: Duration) -> bool {
+        let interval = (self.silence(now) / 8).clamp(Self::period(self.limit), self.limit * 2);
+        let is_due = self.silence(now) >= self.limit / 4 && now - self.last_asked >= interval;
+        if is_due {
+            self.last_asked = now;
+        }
+        is_due
+    }
+
+    /// True once for each silence. Traffic is seen up to a period late, and so is the silence's end.
+    pub fn begins_suspicion(&mut self, now: Duration) -> bool {
+        let is_silent = self.silence(now) >= self.limit - 3 * Self::period(self.limit);
+        is_silent && !std::mem::replace(&mut self.is_suspected, true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_millis(160);
+
+    fn ticks(count: u32) -> impl Iterator<Item = Duration> {
+        (1..=count).map(|tick| Liveness::period(LIMIT) * tick)
+    }
+
+    #[test]
+    fn a_peer_that_is_heard_from_is_never_asked() {
+        let mut peer = Liveness::new(LIMIT, Duration::ZERO);
+        assert!(
+            !ticks(100)
+                .any(|now| peer.should_ask(now) | peer.begins_suspicion(now) | peer.hear(now))
+        );
+    }
+
+    #[test]
+    fn silence_is_asked_about_then_suspected_once_and_then_asked_about_less() {
+        let mut peer = Liveness::new(LIMIT, Duration::ZERO);
+        let (mut asked, mut suspected) = (Vec::new(), Vec::new());
+        for now in ticks(6000) {
+            asked.extend(peer.should_ask(now).then_some(now.as_millis()));
+            suspected.extend(peer.begins_suspicion(now).then_some(now.as_millis()));
+        }
+        assert_eq!(asked[..6], [40, 50, 60, 70, 80, 100]);
+        assert_eq!(asked[asked.len() - 1] - asked[asked.len() - 2], 320);
+        assert_eq!(suspected, [130]);
+        assert!(peer.hear(Duration::from_secs(61)) && !peer.is_suspected());
+    }
+}
