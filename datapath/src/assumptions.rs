@@ -51,8 +51,12 @@ pub enum Evidence {
 
 /// Fails only if the device dies, or the host lacks what the smallest poller needs.
 pub(crate) fn check(device: &Device) -> Result<Evidence, Error> {
-    let config =
-        PollerConfig { completion_capacity: 64, buffers: 16, buffer_len: WRITE_LEN as u32 };
+    let config = PollerConfig {
+        completion_capacity: 64,
+        buffers: 16,
+        buffer_len: WRITE_LEN as u32,
+        ..PollerConfig::default()
+    };
     let mut poller = device.poller_with(&config)?;
     let evidence = experiment(&device.0.hca, &mut poller);
     drop(poller);
