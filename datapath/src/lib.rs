@@ -66,3 +66,7 @@ pub use request::{Payload, Request};
 pub use ring::DoorbellMode;
 #[cfg(feature = "soft")]
 pub use softhca;
+
+#[cfg(all(doctest, feature = "soft"))]
+#[doc = include_str!("../../docs/faults.md")]
+struct FaultsPage;

@@ -76,14 +76,15 @@ pub(crate) fn start(
     options: &Options,
 ) -> io::Result<(Desk, Box<dyn Engine>)> {
     let (desk, inbox) = order::desk();
-    let link = SharedMemory::new(mac, shard)?;
+    let mut link = SharedMemory::new(mac, shard)?;
     // A flaw takes the same machinery as faults do, with a plan that stays empty.
     let faults = backplane.faults.clone().or_else(|| options.flaw.map(|_| Faults::new(0, None)));
     let queues = Queues::new(backplane);
     let engine: Box<dyn Engine> = match faults {
         None => Box::new(Core::new(link, queues, inbox, options)),
         Some(faults) => {
-            let saboteur = Saboteur::new(faults.clone(), options.flaw);
+            let itself = link.peer(mac, u32::from(shard) << order::QP_INDEX_BITS);
+            let saboteur = Saboteur::new(faults.clone(), options.flaw, itself);
             Box::new(Core::new(Faulty::new(link, faults, shard, saboteur), queues, inbox, options))
         }
     };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::expected;
 use crate::engine::queue_pair::State;
 use crate::engine::queues::Queues;
-use crate::link::{OwnedPacket, Packet};
+use crate::link::{OwnedPacket, Packet, Peer};
 
 /// How long a flawed card sits on a SEND that no other packet follows.
 const LAG_STEPS: u32 = 64;
@@ -20,10 +20,14 @@ pub enum Flaw {
     PassesRejected,
     /// It passes a SEND some time before the receive completes. A stop in between flushes that.
     PassesUndelivered,
+    /// It cannot be tested, because packets between the QPs of one poller are lost.
+    NoLoopback,
 }
 
 pub(super) struct Flawed {
     flaw: Flaw,
+    /// This engine, as the link names it.
+    itself: Peer,
     /// By how many packets a QP's report is ahead of the truth.
     leads: BTreeMap<u32, u32>,
     /// The last packet of a SEND that has been passed, and the steps until it executes.
@@ -31,8 +35,8 @@ pub(super) struct Flawed {
 }
 
 impl Flawed {
-    pub fn new(flaw: Flaw) -> Self {
-        Self { flaw, leads: BTreeMap::new(), lagging: BTreeMap::new() }
+    pub fn new(flaw: Flaw, itself: Peer) -> Self {
+        Self { flaw, itself, leads: BTreeMap::new(), lagging: BTreeMap::new() }
     }
 
     pub fn lead(&self, number: u32) -> u32 {
@@ -60,6 +64,9 @@ impl Flawed {
         packet: &Packet,
         mut deliver: impl FnMut(&mut Queues, &Packet),
     ) {
+        if self.flaw == Flaw::NoLoopback && packet.from == self.itself {
+            return;
+        }
         let bth = packet.headers.bth();
         let number = bth.destination_qp;
         if !bth.opcode.is_reliable() || bth.opcode.is_response() {
@@ -87,7 +94,7 @@ impl Flawed {
         let counts = match self.flaw {
             Flaw::MovesInError => was_stopped,
             Flaw::PassesRejected => !was_stopped && state(queues, number) == State::Error,
-            Flaw::PassesUndelivered => false,
+            Flaw::PassesUndelivered | Flaw::NoLoopback => false,
         };
         if counts && is_next(queues, self.lead(number)) {
             *self.leads.entry(number).or_default() += 1;

@@ -20,7 +20,7 @@ use super::queue_pair::{QueuePair, State};
 use super::queues::Queues;
 use crate::backplane::Event;
 use crate::faults::{Faults, QpFault};
-use crate::link::{Packet, Sink};
+use crate::link::{Packet, Peer, Sink};
 use crate::transport::{Fault, Responder};
 
 /// A protection domain that no key belongs to.
@@ -50,9 +50,13 @@ struct Ambush {
 }
 
 impl Saboteur {
-    pub(super) fn new(faults: Faults, flaw: Option<Flaw>) -> Self {
+    pub(super) fn new(faults: Faults, flaw: Option<Flaw>, itself: Peer) -> Self {
         let ambushes = Ambushes { faults, by_qp: BTreeMap::new(), witness: None };
-        Self { new_faults: Vec::new(), flawed: flaw.map(Flawed::new), ambushes }
+        Self {
+            new_faults: Vec::new(),
+            flawed: flaw.map(|flaw| Flawed::new(flaw, itself)),
+            ambushes,
+        }
     }
 
     pub fn brief(&mut self, new_faults: Vec<(u32, QpFault)>, is_logging: bool) {
