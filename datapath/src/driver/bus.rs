@@ -2,6 +2,7 @@
 //!
 //! A fault is published only once the device can no longer write to memory, and is never cleared.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::Duration;
 
@@ -22,8 +23,9 @@ pub(super) struct Bus {
 impl Bus {
     pub fn new(function: Arc<dyn pci::Function>, config: &DriverConfig) -> Self {
         let memory = Memory::new(Arc::clone(&function), config.pages);
-        let random =
-            config.seed.map_or_else(super::random::generator, fastrand::Rng::with_seed).into();
+        // Not from the thread's generator, which an application may have seeded.
+        let seed = config.seed.unwrap_or_else(|| RandomState::new().hash_one(std::process::id()));
+        let random = fastrand::Rng::with_seed(seed).into();
         Self { function, timeouts: config.timeouts, memory, random, fault: OnceLock::new() }
     }
 

@@ -19,7 +19,6 @@ mod objects;
 mod pages;
 mod port;
 mod queue;
-pub(crate) mod random;
 mod service;
 #[cfg(all(test, feature = "soft"))]
 mod tests;
