@@ -215,3 +215,25 @@ impl<'a> Loopback<'a> {
 fn successes(outcomes: &[bool]) -> usize {
     outcomes.iter().filter(|&&succeeded| succeeded).count()
 }
+
+#[cfg(all(test, feature = "soft"))]
+mod tests {
+    use std::sync::Arc;
+
+    use softhca::{Options, SoftHca, VirtualClock};
+
+    use super::*;
+    use crate::DriverConfig;
+
+    #[test]
+    fn the_check_waits_for_no_timer_and_leaves_nothing_behind() {
+        let clock = VirtualClock::new(Duration::from_micros(1));
+        let card = SoftHca::new(Options { clock: Some(clock.clone()), ..Options::default() });
+        let device = Device::attach(Arc::new(card.clone()), &DriverConfig::default()).unwrap();
+        let (start, held) = (clock.now(), (card.allocations(), card.mappings()));
+        assert_eq!(check(&device).unwrap(), Evidence::Exact);
+        assert!(clock.now() - start < Duration::from_millis(2), "{:?}", clock.now() - start);
+        assert_eq!((card.allocations(), card.mappings()), held);
+        assert_eq!((held.0.qps, held.0.cqs, held.0.keys, held.0.domains), (0, 0, 0, 0));
+    }
+}

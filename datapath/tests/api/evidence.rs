@@ -47,12 +47,3 @@ fn faults_rest_while_a_card_is_checked_at_each_opening() {
     }
     assert_eq!(faults.damage(), Damage::default());
 }
-
-#[test]
-fn opening_takes_a_few_milliseconds_and_leaves_no_qp() {
-    let clock = VirtualClock::new(Duration::from_micros(1));
-    let card = Card::new(Options { clock: Some(clock.clone()), ..Options::default() });
-    let _device = card.open();
-    assert!(clock.now() < Duration::from_millis(10), "{:?}", clock.now());
-    assert_eq!(card.hca.allocations().qps, 0);
-}

@@ -173,7 +173,7 @@ fn an_error_without_an_event_shows_only_in_flushes() {
     assert_eq!(bench.at_b.connections(), [qp]);
     assert!(!bench.at_b.fail_qp(qp + 1, QpFault::ERROR));
     bench.at_b.fail_qp(qp, QpFault::Error { after_packets: 0, with_event: false });
-    assert_eq!(bench.at_b.connections(), []);
+    assert!(bench.at_b.connections().is_empty());
     bench.pair.assert_quiet();
     assert_eq!(bench.pair.b.state(), QpState::Ready);
     bench.pair.b.receive([1]);
@@ -193,7 +193,8 @@ fn a_held_event_comes_when_it_is_released() {
 
 #[test]
 fn a_bad_request_waits_for_those_before_it_and_sends_nothing() {
-    let mut bench = Bench::new(qp_config());
+    let mut bench = Bench::new(manual());
+    bench.pair.b.receive(1..=3);
     bench.at_a.on_packets(PacketRule::new(Fate::Delay(Duration::from_millis(5))));
     bench.pair.a.post(Request::send(b"a"));
     bench.run_for_ms(1);
@@ -203,17 +204,20 @@ fn a_bad_request_waits_for_those_before_it_and_sends_nothing() {
     assert_eq!(statuses(bench.pair.at_a(3)), expected);
     assert_eq!(bench.arrivals(), b"a");
     bench.pair.reconnect();
+    bench.pair.b.receive([4]);
     bench.pair.perform(Request::send(b"d"));
 }
 
 #[test]
 fn a_bad_receive_fails_once_at_both_ends() {
-    let mut bench = Bench::new(qp_config());
+    let mut bench = Bench::new(manual());
+    bench.pair.b.receive([1]);
     bench.at_b.fail_qp(bench.pair.b.qp_number(), QpFault::BadReceive);
     assert_eq!(bench.pair.attempt(Request::send(b"a")).status(), Status::RemoteOperation);
     assert_eq!(statuses(bench.pair.at_b(1)), [Status::LocalProtection]);
     assert_eq!(bench.at_b.take_log(), []);
     bench.pair.reconnect();
+    bench.pair.b.receive([2]);
     bench.pair.perform(Request::send(b"b"));
 }
 

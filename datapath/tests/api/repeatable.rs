@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use spinverbs::softhca::{Execution, FaultKind, Mischief, Options, VirtualClock};
-use spinverbs::{DriverConfig, QpState, Request, Status};
+use spinverbs::{DriverConfig, QpState, Queue, Request, Status};
 
 use crate::support::*;
 
@@ -26,8 +26,11 @@ fn history(seed: u64) -> (Vec<(Duration, Status)>, Vec<Execution>) {
         mischief.strike();
         let bytes = round.to_le_bytes();
         if pair.a.poller.post(pair.a.qp, Request::send(&bytes)).is_ok() {
-            let status = pair.at_a(1)[0].status();
-            endings.push((clock.now(), status));
+            pair.turn_until(|pair| {
+                pair.a.seen.retain(|done| done.queue() == Queue::Send);
+                !pair.a.seen.is_empty()
+            });
+            endings.push((clock.now(), pair.at_a(1)[0].status()));
         }
         pair.b.seen.clear();
         if [pair.a.state(), pair.b.state()] != [QpState::Ready; 2] {
