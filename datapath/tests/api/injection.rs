@@ -153,9 +153,9 @@ fn the_log_has_each_whole_request_once_however_often_its_packets_come() {
     let place @ spinverbs::Remote { address, .. } = window.remote().at(0);
     bench.at_b.on_packets(PacketRule::new(Fate::Duplicate));
     let [message, landing] = [(); 2].map(|()| bench.pair.a.buffer(&[7; 600]));
-    bench.pair.perform(Request::send_with_immediate(message, 9));
-    bench.pair.perform(Request::read(place, landing));
-    bench.pair.perform(Request::compare_swap(place, 0, 3));
+    drop(bench.pair.perform(Request::send_with_immediate(message, 9)));
+    drop(bench.pair.perform(Request::read(place, landing)));
+    drop(bench.pair.perform(Request::compare_swap(place, 0, 3)));
     let log = bench.at_b.take_log();
     let summary = |entry: &Execution| (entry.operation, entry.len, entry.immediate, entry.is_whole);
     let expected = [
@@ -205,7 +205,7 @@ fn a_bad_request_waits_for_those_before_it_and_sends_nothing() {
     assert_eq!(bench.arrivals(), b"a");
     bench.pair.reconnect();
     bench.pair.b.receive([4]);
-    bench.pair.perform(Request::send(b"d"));
+    drop(bench.pair.perform(Request::send(b"d")));
 }
 
 #[test]
@@ -218,7 +218,7 @@ fn a_bad_receive_fails_once_at_both_ends() {
     assert_eq!(bench.at_b.take_log(), []);
     bench.pair.reconnect();
     bench.pair.b.receive([2]);
-    bench.pair.perform(Request::send(b"b"));
+    drop(bench.pair.perform(Request::send(b"b")));
 }
 
 #[test]

@@ -57,6 +57,6 @@ fn an_idle_minute_is_crossed_in_a_few_hundred_strides() {
         clock.advance(Duration::from_millis(100));
         pair.turn();
     }
-    pair.perform(Request::send(b"still here"));
+    drop(pair.perform(Request::send(b"still here")));
     assert_eq!(clock.now().as_secs(), 60);
 }
