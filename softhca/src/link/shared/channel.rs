@@ -35,6 +35,8 @@ const BATCH_LEN: u32 = 64 << 10;
 const WRITE_AHEAD: u32 = 8;
 /// The responses that are fetched together, once they have been left to pile up.
 const READ_AHEAD: u32 = 16;
+/// A longer payload is a burst in itself, and is never held back.
+const MAX_HELD_LEN: usize = 1024;
 
 /// A stamp is 16 bits of sequence, 3 of header length and 13 of payload length.
 const PAYLOAD_BITS: u32 = 13;
@@ -245,7 +247,34 @@ impl LaneSender {
     }
 }
 
-impl Outlet for &mut LaneSender {
+/// A turn on a lane. Its first packet is published at once. The second's stamp is held until the
+/// turn ends, so that the receiver does not read on the sender's heels and take lines from under it.
+pub(crate) struct Turn<'a> {
+    lane: &'a mut LaneSender,
+    /// The sequence number of the packet to hold, and its stamp once it is held.
+    held: u32,
+    stamp: Option<u32>,
+}
+
+impl LaneSender {
+    #[inline(always)]
+    pub fn turn(&mut self) -> Turn<'_> {
+        Turn { held: self.view.slots.wrapping_add(2), stamp: None, lane: self }
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(stamp) = self.stamp {
+            let view = &self.lane.view;
+            let slot = view.slot(self.held.wrapping_sub(view.slots).wrapping_sub(1));
+            slot.stamp().store(stamp, Ordering::Release);
+        }
+    }
+}
+
+impl Outlet for Turn<'_> {
     #[inline(always)]
     fn send(
         &mut self,
@@ -253,11 +282,12 @@ impl Outlet for &mut LaneSender {
         len: usize,
         payload: impl FnOnce(&mut [u8]) -> Result<(), Fault>,
     ) -> Result<(), Unsent> {
-        if !self.has_room(|lane| lane.view.slots == lane.slot_limit) {
+        let lane = &mut *self.lane;
+        if !lane.has_room(|lane| lane.view.slots == lane.slot_limit) {
             return Err(Unsent::Full);
         }
-        let (slot, sequence) = (self.view.slot(0), self.view.slots.wrapping_add(1));
-        hugepages::prefetch_for_write(self.view.slot(WRITE_AHEAD).bytes().as_ptr());
+        let (slot, sequence) = (lane.view.slot(0), lane.view.slots.wrapping_add(1));
+        hugepages::prefetch_for_write(lane.view.slot(WRITE_AHEAD).bytes().as_ptr());
         let bytes = slot.bytes();
         // SAFETY: a slot has room for any headers, and nobody else can write it.
         let headers_len = headers(unsafe { bytes.cast().as_mut() });
@@ -266,9 +296,9 @@ impl Outlet for &mut LaneSender {
             (unsafe { bytes.add(headers_len) }, None)
         } else {
             assert!(len <= MAX_PAYLOAD_LEN);
-            let (start, end) = self.view.data(len);
+            let (start, end) = lane.view.data(len);
             hugepages::prefetch_for_write(start.as_ptr().wrapping_add(WRITE_AHEAD as usize * LINE));
-            if !self.has_room(|lane| lane.data_limit.wrapping_sub(end).cast_signed() < 0) {
+            if !lane.has_room(|lane| lane.data_limit.wrapping_sub(end).cast_signed() < 0) {
                 return Err(Unsent::Full);
             }
             (start, Some(end))
@@ -277,10 +307,15 @@ impl Outlet for &mut LaneSender {
         payload(unsafe { slice::from_raw_parts_mut(start.as_ptr(), len) })
             .map_err(Unsent::Fault)?;
         let lengths = ((headers_len - MIN_HEADERS_LEN) / 4) << PAYLOAD_BITS | len;
-        slot.stamp().store(sequence << 16 | lengths as u32, Ordering::Release);
-        self.view.slots = sequence;
+        let stamp = sequence << 16 | lengths as u32;
+        if sequence == self.held && len <= MAX_HELD_LEN {
+            self.stamp = Some(stamp);
+        } else {
+            slot.stamp().store(stamp, Ordering::Release);
+        }
+        lane.view.slots = sequence;
         if let Some(end) = data_end {
-            self.view.data = end;
+            lane.view.data = end;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::event::{Timespec, epoll};
 
-use self::channel::{LaneSender, Nowhere, Receiver, Sender};
+use self::channel::{Nowhere, Receiver, Sender, Turn};
 use self::rendezvous::Name;
 use super::{Lane, Link, Peer, Sink};
 use crate::engine::order::QP_INDEX_BITS;
@@ -194,7 +194,7 @@ fn has_hung_up(socket: &OwnedFd) -> bool {
 }
 
 impl Link for SharedMemory {
-    type Outlet<'a> = &'a mut LaneSender;
+    type Outlet<'a> = Turn<'a>;
 
     fn peer(&mut self, mac: [u8; 6], qp: u32) -> Peer {
         Name { mac, shard: (qp >> QP_INDEX_BITS) as u8 }.into()
@@ -222,8 +222,8 @@ impl Link for SharedMemory {
             _ => self.reach(peer),
         };
         match position.and_then(|position| self.routes[position].outbound.as_mut()) {
-            Some(outbound) => outbound.sender.lane(lane),
-            None => self.nowhere.lane(),
+            Some(outbound) => outbound.sender.lane(lane).turn(),
+            None => self.nowhere.lane().turn(),
         }
     }
 

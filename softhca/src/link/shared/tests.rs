@@ -171,8 +171,9 @@ fn a_receiver_cannot_write_the_packets_and_its_random_progress_harms_only_itself
                 payload.fill(0xff);
                 Ok(())
             };
-            sent +=
-                u32::from(sender.lane(Lane::Requests).send(|_| 40, MAX_PAYLOAD_LEN, fill).is_ok());
+            sent += u32::from(
+                sender.lane(Lane::Requests).turn().send(|_| 40, MAX_PAYLOAD_LEN, fill).is_ok(),
+            );
         }
         let mut other_lane = vec![1; lens()[0] / 2];
         packets.read_exact_at(&mut other_lane, lens()[0] as u64 / 2).unwrap();
