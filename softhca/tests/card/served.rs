@@ -16,8 +16,8 @@ use mlx5::command::opcode;
 use mlx5::register::{health_buffer, health_syndrome, initial_seg, nic_interface, uar};
 use pci::config::{COMMAND, COMMAND_MEMORY};
 use rustix::fs::{MemfdFlags, memfd_create};
-use softhca::Options;
 use softhca::serve::{ServeError, Server};
+use softhca::{Options, QpFault};
 use vfio_bindings::bindings::vfio::{
     VFIO_PCI_BAR0_REGION_INDEX as BAR, VFIO_PCI_CONFIG_REGION_INDEX as CONFIG,
     VFIO_PCI_MSIX_IRQ_INDEX,
@@ -62,11 +62,16 @@ impl Bus for Remote {
     }
 }
 
-/// A host whose memory the server has been given a page at a time, as from behind an IOMMU.
 fn connect() -> Host<Remote> {
+    connect_with(Options::default(), |_| ())
+}
+
+/// A host whose memory the server has been given a page at a time, as from behind an IOMMU.
+fn connect_with(options: Options, inspect: impl FnOnce(&Server)) -> Host<Remote> {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("card");
-    let server = Server::bind(&path, Options::default()).unwrap();
+    let server = Server::bind(&path, options).unwrap();
+    inspect(&server);
     let server = thread::spawn(|| {
         let mut rules = Vec::new();
         server.run(|violation| rules.push(violation.rule)).unwrap();
@@ -119,6 +124,23 @@ fn a_client_brings_the_card_up_and_sends_between_two_uars() {
         assert_eq!(host.memory.read(path.target + 2999, 2), [0x77, 0]);
     }
     assert_eq!([first.sender.number, second.sender.number], [2, 4]);
+    assert!(leave(host).is_empty());
+}
+
+#[test]
+fn another_thread_injects_faults_once_the_first_cq_has_gone() {
+    let mut faults = None;
+    let options = Options { fault_seed: Some(1), ..Options::default() };
+    let mut host = connect_with(options, |server| faults = server.faults());
+    let faults = faults.unwrap();
+    bring_up(&mut host);
+    let first = host.create_qp(keep).unwrap();
+    let mut path = host.connect(0, keep);
+    assert!(faults.fail_qp(path.sender.number, QpFault::BadRequest));
+    assert_eq!(host.send(&mut path, 8), 0);
+    host.destroy_qp_and_cq(first);
+    assert_eq!(faults.connections(), [path.sender.number, path.receiver.number]);
+    assert_eq!(host.send(&mut path, 8), mlx5::cqe::syndrome::LOCAL_PROT_ERR);
     assert!(leave(host).is_empty());
 }
 
