@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use spinverbs::softhca::{Allocations, EngineOptions, Options, SoftHca};
+use spinverbs::softhca::{Allocations, EngineOptions, Faults, Options, SoftHca, VirtualClock};
 use spinverbs::{
     Access, Buffer, Completion, Device, Domain, DriverConfig, Error, Event, Opcode, Poller,
-    PollerConfig, PostError, Qp, QpConfig, QpState, Receives, Request, Status, Window,
+    PollerConfig, PostError, Qp, QpConfig, QpState, Receives, Recovered, Recovery, Request, Status,
+    Window,
 };
 
 /// Where every QP's settings in these tests start.
@@ -22,6 +23,16 @@ pub fn manual() -> QpConfig {
 /// A QP that soon gives up on a silent peer.
 pub fn impatient() -> QpConfig {
     QpConfig { ack_timeout: Duration::from_millis(1), retries: 1, ..manual() }
+}
+
+/// A QP that heals, and soon gives up on a silent peer.
+pub fn healing() -> QpConfig {
+    QpConfig {
+        recovery: Some(Recovery::default()),
+        send_depth: 64,
+        receive_depth: 128,
+        ..impatient()
+    }
 }
 
 /// Repeats `is_done` until it is true. Only a hang meets the deadline.
@@ -153,6 +164,29 @@ impl Setup {
         setups.into_iter().inspect(|setup| println!("with {}", setup.0)).map(|setup| setup.1)
     }
 
+    /// Two cards that take faults, on one virtual clock.
+    pub fn faulty() -> Self {
+        let clock = Some(VirtualClock::new(Duration::from_micros(1)));
+        Self {
+            card: Options { clock, fault_seed: Some(1), ..Options::default() },
+            has_two_cards: true,
+            ..Self::default()
+        }
+    }
+
+    pub fn now(&self) -> Duration {
+        self.card.clock.as_ref().unwrap().now()
+    }
+
+    /// Repeats `turn` while `duration` passes on the virtual clock.
+    pub fn pass(&self, duration: Duration, mut turn: impl FnMut()) {
+        let end = self.now() + duration;
+        while self.now() < end {
+            self.card.clock.as_ref().unwrap().advance(Duration::from_micros(250));
+            turn();
+        }
+    }
+
     pub fn with_engine(engine: EngineOptions) -> Self {
         Self { card: Options { engine, ..Options::default() }, ..Self::default() }
     }
@@ -260,6 +294,10 @@ impl End {
         event.unwrap()
     }
 
+    pub fn events(&mut self) -> Vec<Event> {
+        std::iter::from_fn(|| self.poller.next_event()).collect()
+    }
+
     /// Polls this end alone for its next `count` completions, which must all be its QP's.
     #[track_caller]
     pub fn take(&mut self, count: usize) -> Vec<Completion> {
@@ -285,6 +323,32 @@ impl Pair {
         let Self { a, b, .. } = self;
         a.poller.connect(a.qp, &b.poller.endpoint(b.qp).unwrap()).unwrap();
         b.poller.connect(b.qp, &a.poller.endpoint(a.qp).unwrap()).unwrap();
+    }
+
+    /// Of `a`'s card, and of `b`'s.
+    pub fn faults(&self) -> [Faults; 2] {
+        [0, self.cards.len() - 1].map(|card| self.cards[card].hca.faults().unwrap())
+    }
+
+    /// Waits for one recovery at each end, passing over what heartbeats have to say.
+    #[track_caller]
+    pub fn recovered(&mut self) -> [Recovered; 2] {
+        let mut found = [None; 2];
+        self.turn_until(|pair| {
+            for (end, found) in [&mut pair.a, &mut pair.b].into_iter().zip(&mut found) {
+                for event in end.events() {
+                    match event {
+                        Event::Recovered(recovered) => assert_eq!(found.replace(recovered), None),
+                        Event::PeerSuspected { .. }
+                        | Event::PeerReturned { .. }
+                        | Event::Port { .. } => {}
+                        other => panic!("{other:?}"),
+                    }
+                }
+            }
+            found.iter().all(Option::is_some)
+        });
+        found.map(Option::unwrap)
     }
 
     pub fn reconnect(&mut self) {
