@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What both halves of benches/compare share: the cores, the taking of turns and the report's frame.
+# What the parts of benches/compare share: the cores, the taking of turns and the report's frame.
 
 peers=$(realpath "$(dirname "${BASH_SOURCE[0]}")")
 # shellcheck source=lab/lib/tree.sh

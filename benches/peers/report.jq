@@ -1,4 +1,4 @@
-# Statistics and Markdown for both reports.
+# Statistics and Markdown for the reports.
 
 def median:
   if length == 0 then error("a contender gave no figure for one of the cases") else . end
