@@ -4,7 +4,7 @@ include "report";
 def figures($measure; $test): map(select(.measure == $measure and .test == $test).value);
 
 def measures:
-  {name: "latency", title: "8 B half round trip, ns", unit: 1, digits: 0, mark: 1, tests: ["tag_lat"]},
+  {name: "latency", title: "8 B half round trip, ns", unit: 1, digits: 0, mark: 1, tests: ["tag_lat", "ucp_am_lat"]},
   {name: "rate", title: "8 B rate, million/s", unit: 1e6, digits: 1, mark: 2, tests: ["tag_bw", "ucp_am_bw"]},
   {name: "throughput", title: "64 KiB throughput, GB/s", unit: 1e9, digits: 1, mark: 1.3, tests: ["tag_bw", "ucp_am_bw"]};
 
@@ -17,7 +17,7 @@ def advantage($ours; $theirs): if .name == "latency" then $theirs / $ours else $
     | def scaled($test): $results | figures($measure.name; $test) | map(. / $measure.unit);
     .ours = scaled("spinverbs")
     | .peers = [.tests[] | {test: ., figures: scaled(.)}]
-    | .best = (.peers | max_by(.figures | median))
+    | .best = (.peers | if $measure.name == "latency" then min_by(.figures | median) else max_by(.figures | median) end)
     | .ratio = advantage(.ours | median; .best.figures | median)
     | .ratios = [range($host.rounds) as $round | advantage(.ours[$round]; .best.figures[$round])]
   ] as $measures
@@ -45,6 +45,8 @@ def advantage($ours; $theirs): if .name == "latency" then $theirs / $ours else $
   "  `UCX_TLS=sm,self`, and of two tests the one with the better median. The limit: `cargo bench --bench cache_line`.",
   "- Latency is each tool's median half round trip. Rate and throughput are each tool's figure for the whole run; a GB is",
   "  10^9 bytes. The runs have \($counts[0]), \($counts[1]) and \($counts[2]) messages.",
+  "- Each tool keeps its queue full through its own API. `bw` posts in bursts, a quarter of its queue to a doorbell, and polls in",
+  "  batches; UCX has no burst call, and takes one call a message. Each of ours is acknowledged, and completes at both ends.",
   "- Only SENDs are compared, because UCX does one-sided operations on one host as plain loads and stores.",
   "- The contenders took turns on cores \($cores) for \($host.rounds) rounds, in reverse order every other round. A figure is the",
   "  median of the rounds, a range is their least and greatest, and the first table's ratios are those of the medians.", "",

@@ -58,6 +58,7 @@ our_latency() { spinverbs latency lat p50_ns; }
 our_rate() { spinverbs rate bw messages_per_s; }
 our_throughput() { spinverbs throughput bw bytes_per_s; }
 tag_latency() { ucx latency tag_lat; }
+am_latency() { ucx latency ucp_am_lat; }
 tag_rate() { ucx rate tag_bw; }
 tag_throughput() { ucx throughput tag_bw; }
 am_rate() { ucx rate ucp_am_bw; }
@@ -67,7 +68,7 @@ am_throughput() { ucx throughput ucp_am_bw; }
 measure() {
     spinverbs=$1 cache_line=$2
     in_tree busybox ip link set lo up
-    take_turns cache_line {our,tag}_latency {tag,our,am}_rate {tag,our,am}_throughput
+    take_turns cache_line {tag,our,am}_latency {tag,our,am}_rate {tag,our,am}_throughput
     write_report shm.jq shared-memory.md --arg cores "${cores[0]} and ${cores[1]}" \
         --arg ucx "$(tree_version ucx-utils)" \
         --argjson counts "[${count[latency]}, ${count[rate]}, ${count[throughput]}]"

@@ -1,8 +1,6 @@
 //! What the benchmarks share: two connected ends on a software HCA, driven by one thread.
 
-use std::sync::Arc;
-
-use spinverbs::softhca::{EngineOptions, Options, SoftHca};
+use spinverbs::softhca::{EngineOptions, Options};
 use spinverbs::{
     Access, Device, DoorbellMode, DriverConfig, Error, Poller, PollerConfig, Qp, QpConfig, Window,
 };
@@ -38,9 +36,8 @@ impl Pair {
     ) -> Result<Self, Error> {
         let blueflame = mode == DoorbellMode::BlueFlame;
         let engine = EngineOptions { blueflame, ..EngineOptions::default() };
-        let hca =
-            SoftHca::new(Options { write_combining: blueflame, engine, ..Options::default() });
-        let device = Device::attach(Arc::new(hca), &DriverConfig::default())?;
+        let options = Options { write_combining: blueflame, engine, ..Options::default() };
+        let (device, _) = Device::open_soft(options, &DriverConfig::default())?;
 
         let mut near = device.poller_with(poller)?;
         assert_eq!(near.doorbell_mode(), mode);

@@ -229,7 +229,7 @@ mod tests {
     fn the_check_waits_for_no_timer_and_leaves_nothing_behind() {
         let clock = VirtualClock::new(Duration::from_micros(1));
         let card = SoftHca::new(Options { clock: Some(clock.clone()), ..Options::default() });
-        let device = Device::attach(Arc::new(card.clone()), &DriverConfig::default()).unwrap();
+        let device = Device::bring_up(Arc::new(card.clone()), &DriverConfig::default()).unwrap();
         let (start, held) = (clock.now(), (card.allocations(), card.mappings()));
         assert_eq!(check(&device).unwrap(), Evidence::Exact);
         assert!(clock.now() - start < Duration::from_millis(2), "{:?}", clock.now() - start);

@@ -10,8 +10,9 @@ use crate::error::Error;
 use crate::poller::{Controller, Poller, PollerConfig};
 use crate::ring::DoorbellMode;
 
-/// The least that bring-up and one default poller lock in memory.
-const LEAST_DMA_BYTES: u64 = 4 << 20;
+/// What a card's firmware, the event queue and two default pollers lock in memory. A limit that is
+/// too low for them is better refused before the card has been reset.
+const LEAST_DMA_BYTES: u64 = 48 << 20;
 
 /// One function of a ConnectX, or a software one, brought up and shared by any number of pollers.
 ///
@@ -43,23 +44,51 @@ impl Device {
     pub fn open_with(name: &str, config: &DriverConfig) -> Result<Self, Error> {
         if name.trim().eq_ignore_ascii_case("soft") {
             #[cfg(feature = "soft")]
-            return Self::attach(
-                Arc::new(softhca::SoftHca::new(softhca::Options::default())),
-                config,
-            );
+            return Self::open_soft(softhca::Options::default(), config).map(|(device, _)| device);
             #[cfg(not(feature = "soft"))]
             return Err(Error::NoSoftwareHca);
         }
         let address = name.parse().map_err(|_| Error::UnknownDevice(name.to_owned()))?;
         let options = pci::ClaimOptions { dma_bytes: LEAST_DMA_BYTES, ..Default::default() };
-        Self::attach(Arc::new(pci::Vfio::claim_with(address, is_connectx, &options)?), config)
+        Self::bring_up(Arc::new(pci::Vfio::claim_with(address, is_connectx, &options)?), config)
     }
 
-    /// Brings up a function that the caller has made, such as a software HCA with options of its own.
+    /// Opens a new software ConnectX with options of its own. With a `fault_seed`, also returns the
+    /// handle through which faults are injected.
     ///
     /// # Errors
     /// As for [`open`](Self::open).
-    pub fn attach(function: Arc<dyn pci::Function>, config: &DriverConfig) -> Result<Self, Error> {
+    #[cfg(feature = "soft")]
+    pub fn open_soft(
+        options: softhca::Options,
+        config: &DriverConfig,
+    ) -> Result<(Self, Option<softhca::Faults>), Error> {
+        let card = softhca::SoftHca::new(options);
+        let faults = card.faults();
+        Ok((Self::bring_up(Arc::new(card), config)?, faults))
+    }
+
+    /// Brings up a function that the caller has made. [`open_soft`](Self::open_soft) is the safe way
+    /// to a software HCA.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open).
+    ///
+    /// # Safety
+    /// The function must reach only the memory that the driver names, at the addresses that it gave
+    /// for it; and until the device is dropped, nothing else may drive it or change its mappings.
+    #[expect(unsafe_code, reason = "whoever else holds a function can aim its DMA at any buffer")]
+    pub unsafe fn attach(
+        function: Arc<dyn pci::Function>,
+        config: &DriverConfig,
+    ) -> Result<Self, Error> {
+        Self::bring_up(function, config)
+    }
+
+    pub(crate) fn bring_up(
+        function: Arc<dyn pci::Function>,
+        config: &DriverConfig,
+    ) -> Result<Self, Error> {
         let device = Self(Arc::new(Shared {
             hca: Hca::open(function, config)?,
             doorbell_mode: OnceLock::new(),

@@ -20,6 +20,22 @@ layout! {
 }
 
 layout! {
+    /// The time-outs that firmware suggests, each a `default_timeout`, or zero for none.
+    suggested_timeouts: 0x400c bytes, linux("mlx5_init_seg") {
+        CMD_EXEC_TO: bits(0xff8, 31, 0),
+        CMD_Q_INIT_TO: bits(0xffc, 31, 0),
+    }
+}
+
+layout! {
+    /// A duration. The multiplier's low two bits count from milliseconds, by seconds and minutes, to hours.
+    default_timeout: 0x4 bytes, ifc {
+        TO_MULTIPLIER: bits(0x00, 31, 29),
+        TO_VALUE: bits(0x00, 19, 0),
+    }
+}
+
+layout! {
     /// What firmware leaves behind when it fails.
     health_buffer: 0x40 bytes, ifc {
         FW_VERSION: bits(0x30, 31, 0),

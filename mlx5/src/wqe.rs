@@ -12,6 +12,14 @@ constants! {
 }
 
 constants! {
+    /// Limits that no capability states.
+    limit: u32, linux("MLX5_") {
+        /// The data segments of a READ, however long other WQEs may be.
+        MAX_SGE_RD = 30,
+    }
+}
+
+constants! {
     /// The words of a QP's doorbell record. Each holds a 16-bit count: of WQEs for the receive
     /// queue, of blocks for the send queue.
     record: usize, rdma_core("MLX5_") {

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use hugepages::Pages;
+use mlx5::register::default_timeout;
 
 /// How a device is brought up.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,7 +24,8 @@ pub struct DriverConfig {
     pub seed: Option<u64>,
 }
 
-/// How long the driver waits for a device. The defaults for firmware are those of Linux's driver.
+/// How long the driver waits for a device. The defaults for firmware are those of Linux's driver,
+/// and like it, this one lets firmware's own suggestion replace a default `command_queue` or `command`.
 ///
 /// A wait counts only while somebody polls it, so a process that was suspended, or busy elsewhere,
 /// does not come back to a timeout.
@@ -54,5 +56,28 @@ impl Default for Timeouts {
             reclaim_pages: Duration::from_secs(5),
             health_interval: Duration::from_secs(2),
         }
+    }
+}
+
+/// The limit that holds, given the word in which firmware may suggest one.
+pub(super) fn heed_suggestion(chosen: Duration, default: Duration, word: u32) -> Duration {
+    let unit_ms =
+        [1, 1000, 60_000, 3_600_000][default_timeout::TO_MULTIPLIER.extract(word) as usize % 4];
+    let suggested =
+        Duration::from_millis(unit_ms * u64::from(default_timeout::TO_VALUE.extract(word)));
+    if chosen == default && !suggested.is_zero() { suggested } else { chosen }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn firmwares_suggestion_replaces_only_a_default() {
+        let (default, chosen) = (Duration::from_secs(60), Duration::from_secs(1));
+        let seconds = [0, 5000, 1 << 29 | 90, 2 << 29 | 2, 3 << 29 | 1]
+            .map(|word| heed_suggestion(default, default, word).as_secs());
+        assert_eq!(seconds, [60, 5, 90, 120, 3600]);
+        assert_eq!(heed_suggestion(chosen, default, 5000), chosen);
     }
 }

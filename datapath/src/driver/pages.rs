@@ -66,9 +66,13 @@ impl FirmwarePages {
             0 => Ok(()),
             ..0 => self.take_back(function_id, count.unsigned_abs()).await.map(drop),
             1.. => match self.lend(function_id, count as usize) {
-                Ok(pages) => self.give(function_id, pages).await,
+                Ok(pages) => {
+                    *lock(&self.queue.starvation) = None;
+                    self.give(function_id, pages).await
+                }
                 // Firmware then fails the command that needed them.
-                Err(_) => {
+                Err(cause) => {
+                    *lock(&self.queue.starvation) = Some(cause);
                     let none = manage(function_id, manage_pages::ALLOCATION_FAIL, &[]);
                     self.queue.execute(none).await.map(drop)
                 }

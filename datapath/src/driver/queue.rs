@@ -11,11 +11,12 @@ use std::time::Duration;
 
 use crossbeam_queue::SegQueue;
 use mlx5::command::{cmd_queue_entry as entry, delivery, interface, opcode};
-use mlx5::register::initial_seg;
 use mlx5::register::uar::ADAPTER_PAGE_SIZE;
+use mlx5::register::{initial_seg, suggested_timeouts};
 
 use super::bus::{Bus, lock, try_lock};
 use super::command::Command;
+use super::config::{Timeouts, heed_suggestion};
 use super::error::{DeviceError, Result, require};
 use super::health;
 use super::mailbox::Mailbox;
@@ -32,6 +33,9 @@ pub(super) struct CommandQueue {
     /// MANAGE_PAGES has the last slot to itself, since all the others may be waiting for it.
     waiting_pages: SegQueue<Arc<Request>>,
     submitted: AtomicU64,
+    command_timeout: OnceLock<Duration>,
+    /// Why firmware was last denied pages. That is the real cause of the refusal that follows.
+    pub starvation: Mutex<Option<DeviceError>>,
     finished: AtomicU64,
 }
 
@@ -64,6 +68,8 @@ impl CommandQueue {
             ring: Mutex::new(Ring { entries, stride: 0, slots: Vec::new(), token: 0 }),
             waiting: SegQueue::new(),
             waiting_pages: SegQueue::new(),
+            command_timeout: OnceLock::new(),
+            starvation: Mutex::default(),
             submitted: AtomicU64::new(0),
             finished: AtomicU64::new(0),
         })
@@ -83,12 +89,26 @@ impl CommandQueue {
             return Err(DeviceError::Misbehaved("describes an impossible command queue"));
         }
 
+        let (chosen, default) = (bus.timeouts, Timeouts::default());
+        let patience = heed_suggestion(
+            chosen.command_queue,
+            default.command_queue,
+            bus.read(suggested_timeouts::CMD_Q_INIT_TO),
+        );
+        self.command_timeout.get_or_init(|| {
+            heed_suggestion(
+                chosen.command,
+                default.command,
+                bus.read(suggested_timeouts::CMD_EXEC_TO),
+            )
+        });
+
         // Firmware takes the address when its low half arrives.
         let iova = lock(&self.ring).entries.iova();
         let low = initial_seg::CMDQ_PHY_ADDR_31_12;
         bus.write(initial_seg::CMDQ_PHY_ADDR_63_32, (iova >> u32::BITS) as u32);
         bus.write(low, low.extract(iova as u32));
-        self.await_firmware("taking the command queue", bus.timeouts.command_queue).await?;
+        self.await_firmware("taking the command queue", patience).await?;
 
         let mut ring = lock(&self.ring);
         ring.stride = stride;
@@ -123,7 +143,13 @@ impl CommandQueue {
 
         // In line, the clock starts again whenever the line moves.
         let position = || (!request.started.load(Relaxed)).then(|| self.finished());
-        self.wait(request.command.name(), position, || request.outcome.get().cloned()).await?
+        match self.wait(request.command.name(), position, || request.outcome.get().cloned()).await?
+        {
+            Err(refusal @ DeviceError::Refused { .. }) if !is_pages => {
+                Err(lock(&self.starvation).take().unwrap_or(refusal))
+            }
+            outcome => outcome,
+        }
     }
 
     /// Waits for every command submitted so far, including those whose futures are gone.
@@ -144,7 +170,7 @@ impl CommandQueue {
         progress: impl Fn() -> P,
         answer: impl Fn() -> Option<T>,
     ) -> Result<T> {
-        let limit = self.bus.timeouts.command;
+        let limit = *self.command_timeout.get().unwrap_or(&self.bus.timeouts.command);
         let (mut seen, mut deadline) = (progress(), Deadline::after(limit));
         loop {
             self.advance();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mlx5::wqe::size::{BLOCK, SEGMENT};
-use mlx5::wqe::{address_vector, control, inline};
+use mlx5::wqe::{address_vector, control, inline, limit};
 
 use super::Domain;
 use crate::address::is_path_mtu;
@@ -11,8 +11,8 @@ use crate::driver::Attributes;
 use crate::error::{Error, check_range};
 use crate::ring::inline_segments;
 
-/// The longest buffer, and so the longest window.
-pub(super) const MAX_BUFFER_LEN: u64 = 1 << 31;
+/// The longest buffer, and so the longest window. The top bit of a segment's length is a flag.
+pub(super) const MAX_BUFFER_LEN: u64 = (1 << 31) - 1;
 /// Queue counters are 16 bits wide, and must be able to tell full from empty.
 const MAX_RING_ENTRIES: u32 = 1 << 15;
 /// One page of them.
@@ -212,7 +212,11 @@ impl QpConfig {
             (device.max_send_wqe_len / SEGMENT as u32).min(control::DS.max()) - header_segments;
         let max_inline = data_segments * SEGMENT as u32 - inline::LEN as u32;
         check_range("max_inline", self.max_inline.into(), 0..=max_inline.into())?;
-        check_range("max_gather", self.max_gather.into(), 1..=data_segments.into())?;
+        check_range(
+            "max_gather",
+            self.max_gather.into(),
+            1..=data_segments.min(limit::MAX_SGE_RD).into(),
+        )?;
         let segments =
             header_segments + self.max_gather.max(inline_segments(self.max_inline as usize));
         let blocks = segments.div_ceil((BLOCK / SEGMENT) as u32);

@@ -208,8 +208,12 @@ impl Poller {
         })
     }
 
+    fn watch_qp(&self, number: u32) {
+        self.device.0.hca.watch(Subject::Qp(number), self.device_events.clone());
+    }
+
     fn adopt(&mut self, qp: QueuePair) {
-        self.device.0.hca.watch(Subject::Qp(qp.number), self.device_events.clone());
+        self.watch_qp(qp.number);
         if qp.asks_for_buffers {
             self.cq.expect_pooled_receives();
         }
@@ -306,7 +310,10 @@ async fn destroy(context: &Context, qp: Qp) -> Result<(), Error> {
     let number = number_of(context, qp).await?;
     // Before the number can go to another poller's QP.
     context.hca().unwatch(Subject::Qp(number));
-    context.commands().destroy_qp(number).await?;
+    if let Err(refusal) = context.commands().destroy_qp(number).await {
+        context.with(move |poller| poller.watch_qp(number)).await;
+        return Err(refusal.into());
+    }
     let forget = move |poller: &mut Poller| {
         poller.stop_feeding(qp.0.position);
         let pair = poller.queue_pair(qp)?;

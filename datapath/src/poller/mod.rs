@@ -134,7 +134,7 @@ impl Poller {
         }
     }
 
-    /// A buffer of `len` zeros, up to 2 GiB, with memory of its own. This may map memory and fault it
+    /// A buffer of `len` zeros, under 2 GiB, with memory of its own. This may map memory and fault it
     /// in, so do it ahead of time and reuse the buffer.
     ///
     /// # Errors

@@ -28,7 +28,7 @@ fn a_bad_qp_setting_is_refused_by_name() {
         send_depth: 0, 1 << 16, u32::MAX;
         receive_depth: 0, 1 << 16, u32::MAX;
         max_inline: 1024, u32::MAX;
-        max_gather: 0, 64, u32::MAX;
+        max_gather: 0, 31, u32::MAX;
         signalling: Signalling::Every(0), Signalling::Every(3), Signalling::Every(128);
         mtu: Some(0), Some(128), Some(1500), Some(8192);
         retries: 8;
@@ -110,7 +110,7 @@ fn a_bad_poller_setting_or_buffer_length_is_refused() {
     assert_eq!(card.hca.allocations(), before);
 
     let mut poller = device.poller().unwrap();
-    assert_names(poller.allocate((1 << 31) + 1).unwrap_err(), "len");
+    assert_names(poller.allocate(1 << 31).unwrap_err(), "len");
     let mut buffer = filled(&mut poller, &[1; 4095]);
     let refusal = buffer.append(&[2; 2]);
     assert!(matches!(refusal, Err(Error::BufferTooSmall { len: 4097, capacity: 4096 })));

@@ -112,8 +112,11 @@ impl Card {
         self.open_with(&DriverConfig::default()).unwrap()
     }
 
+    #[expect(unsafe_code, reason = "tests keep the card, to inspect it and to break it")]
     pub fn open_with(&self, config: &DriverConfig) -> Result<Device, Error> {
-        Device::attach(Arc::new(self.hca.clone()), config)
+        // SAFETY: one device at a time drives the card. A test that unmaps a buffer under it
+        // allocates nothing until that buffer has gone.
+        unsafe { Device::attach(Arc::new(self.hca.clone()), config) }
     }
 }
 

@@ -1,7 +1,7 @@
 //! An RC QP's turn on the link: the responses that it owes, then its requests.
 
 use mlx5::event::event_type;
-use mlx5::wqe::{atomic, flag, opcode, remote};
+use mlx5::wqe::{atomic, flag, limit, opcode, remote};
 use wire::{AtomicEth, Bth, HeaderBytes, HeaderWriter, Opcode, Position, Psn, Reth};
 
 use super::deliver::Sender;
@@ -168,6 +168,10 @@ impl Requests<'_> {
             opcode::ATOMIC_CS | opcode::ATOMIC_FA => Class::Atomic,
             _ => Class::Acknowledged,
         };
+        // A control segment and a remote one precede a READ's data.
+        if class == Class::Read && control.segments > 2 + limit::MAX_SGE_RD {
+            return Err(Unsent::Fault(Fault::LocalOperation));
+        }
         if len > self.context.max_message_len || (class == Class::Atomic && len != 8) {
             return Err(Unsent::Fault(Fault::LocalLength));
         }

@@ -123,7 +123,7 @@ fn a_virtual_function_that_may_raise_the_mtu_does() {
 #[test]
 fn a_virtual_function_with_no_mac_makes_one_up_and_is_reached_there() {
     let card = SoftHca::new(Options { permanent_mac: false, ..virtual_function() });
-    let device = Device::attach(Arc::new(card.clone()), &DriverConfig::default()).unwrap();
+    let device = Device::bring_up(Arc::new(card.clone()), &DriverConfig::default()).unwrap();
     assert_eq!(device.attributes().mac[0], 0x02, "unicast, and locally administered");
     let mut poller = device.poller().unwrap();
     let qp = poller.create_qp(&QpConfig::default()).unwrap();

@@ -40,7 +40,7 @@ fn pages_are_served_while_every_other_slot_waits_for_them_and_are_taken_back_lat
 }
 
 #[test]
-fn with_no_pages_to_give_only_the_command_that_needed_them_fails() {
+fn with_no_pages_to_give_only_the_command_that_needed_them_fails_and_says_why() {
     let tap = Tap::new(hungry(1024));
     let hca = Hca::open(tap.clone(), &DriverConfig::default()).unwrap();
     let domain = hca.block_on(hca.commands().alloc_domain(), || ()).unwrap();
@@ -48,7 +48,7 @@ fn with_no_pages_to_give_only_the_command_that_needed_them_fails() {
 
     tap.mappings_left.store(0, Relaxed);
     let error = create().unwrap_err();
-    assert!(matches!(error, DeviceError::Refused { command: "CREATE_MKEY", .. }), "{error}");
+    assert!(matches!(error, DeviceError::Pci(_)), "{error}");
     tap.mappings_left.store(1, Relaxed);
     create().unwrap();
     drop(hca);
