@@ -4,12 +4,12 @@
 //! 8-byte SEND. Prints CSV: a figure's name, and its value. An argument picks one measurement:
 //! `resume`, `neighbour` or `crowd`.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
-use spinverbs::softhca::{CommandRule, Faults, Mishap, Options, QpFault, SoftHca};
+use spinverbs::softhca::{CommandRule, Faults, Mishap, Options, QpFault};
 use spinverbs::{
     Device, DriverConfig, Endpoint, Event, Poller, PollerConfig, Qp, QpConfig, QpState, Queue,
     Request, available_cores,
@@ -257,9 +257,8 @@ fn with_server<T: Send>(
     count: usize,
     measure: impl Fn(&mut Client) -> Result<T> + Sync,
 ) -> Result<T> {
-    let card = SoftHca::new(Options { fault_seed, ..Options::default() });
-    let faults = card.faults();
-    let device = Device::attach(Arc::new(card), &DriverConfig::default())?;
+    let options = Options { fault_seed, ..Options::default() };
+    let (device, faults) = Device::open_soft(options, &DriverConfig::default())?;
     let cores = *available_cores().last_chunk::<2>().ok_or("two cores are needed")?;
     let (qp, default) = (QpConfig::default(), PollerConfig::default());
     let capacity = count as u32 * (qp.send_depth + qp.receive_depth) + default.completion_capacity;
