@@ -31,6 +31,8 @@ pub enum Command {
     Lat(TrafficArguments),
     /// Measure message rate and throughput
     Bw(TrafficArguments),
+    /// Check two-way traffic under faults, and time each recovery
+    Chaos(ChaosArguments),
     /// Show a device's attributes, and this host's ConnectX functions
     Info(DeviceArguments),
     /// Serve a software ConnectX to QEMU's vfio-user-pci device
@@ -101,10 +103,25 @@ pub struct TrafficArguments {
     pub session: SessionArguments,
 }
 
+#[derive(Args)]
+pub struct ChaosArguments {
+    /// Picks the traffic and the faults [default: a random one]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub seed: Option<u64>,
+    /// Run until this many faults have struck [default: 1000]
+    #[arg(long, value_name = "N", value_parser = units::parse_count, allow_negative_numbers = true)]
+    pub faults: Option<u64>,
+    #[command(flatten)]
+    pub session: SessionArguments,
+}
+
 impl DeviceArguments {
+    pub fn driver_config(&self) -> DriverConfig {
+        DriverConfig { address: self.address, ..DriverConfig::default() }
+    }
+
     pub fn open(&self) -> Result<Device> {
-        let config = DriverConfig { address: self.address, ..DriverConfig::default() };
-        Ok(Device::open_with(&self.device, &config)?)
+        Ok(Device::open_with(&self.device, &self.driver_config())?)
     }
 }
 

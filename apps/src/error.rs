@@ -66,6 +66,9 @@ pub enum Error {
     #[error("verification failed: {0}; do not trust this device, link or memory with data")]
     Mismatch(String),
 
+    #[error("cannot read this process's memory and descriptors: {0}; mount /proc")]
+    Footprint(#[source] io::Error),
+
     #[error("cannot write the result to standard output: {0}")]
     Output(#[source] io::Error),
 }

@@ -7,6 +7,7 @@
 
 mod arguments;
 mod bw;
+mod chaos;
 mod cores;
 mod distribution;
 mod error;
@@ -42,6 +43,7 @@ fn run(command: &Command) -> Result<Report> {
     match command {
         Command::Lat(arguments) => lat::run(arguments),
         Command::Bw(arguments) => bw::run(arguments),
+        Command::Chaos(arguments) => chaos::run(arguments),
         Command::Info(device) => info::run(device),
         Command::Softhca(arguments) => serve::run(arguments),
     }

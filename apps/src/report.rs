@@ -26,6 +26,7 @@ pub fn tell(message: impl Display) {
 pub struct Report {
     text: String,
     object: Map<String, Value>,
+    failure: Option<Error>,
 }
 
 impl Report {
@@ -44,11 +45,17 @@ impl Report {
         }
     }
 
+    /// Makes the command fail, once the result that shows why has been printed.
+    pub fn condemn(&mut self, failure: Error) {
+        self.failure = Some(failure);
+    }
+
     /// Styles reach only a terminal that wants them.
     pub fn print(self, as_json: bool) -> Result<()> {
         let text = if as_json { format!("{}\n", Value::Object(self.object)) } else { self.text };
         let mut output = anstream::stdout().lock();
-        output.write_all(text.as_bytes()).and_then(|()| output.flush()).map_err(Error::Output)
+        output.write_all(text.as_bytes()).and_then(|()| output.flush()).map_err(Error::Output)?;
+        self.failure.map_or(Ok(()), Err)
     }
 }
 

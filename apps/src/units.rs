@@ -61,7 +61,7 @@ impl fmt::Display for Size {
 
 pub fn parse_count(text: &str) -> Result<u64, &'static str> {
     let count = text.trim().replace('_', "").parse().ok().filter(|&count| count > 0);
-    count.ok_or("give a whole number of messages, at least 1 and in digits, such as 100000")
+    count.ok_or("give a whole number, at least 1 and in digits, such as 100000")
 }
 
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {

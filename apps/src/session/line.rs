@@ -1,5 +1,6 @@
 //! How one end's poller talks to the other's, whether that is in this process or not.
 
+use std::str::FromStr;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
@@ -69,6 +70,11 @@ impl<'a> Line<'a> {
         }
         Err(Error::Unexpected(format!("gave no answer in {} s", ANSWER_TIME.as_secs())))
     }
+}
+
+/// Reads an endpoint or a window that the other end has offered.
+pub fn parse<T: FromStr<Err = spinverbs::Error>>(text: &str) -> Result<T> {
+    text.parse().map_err(|error| Error::Unexpected(format!("made a bad offer ({error})")))
 }
 
 pub(super) fn decode<T: DeserializeOwned>(note: Value) -> Result<T> {

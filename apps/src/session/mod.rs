@@ -17,10 +17,11 @@ use spinverbs::{Controller, Device, Poller, PollerConfig, available_cores, check
 
 pub use self::address::Address;
 use self::connection::Connection;
-pub use self::line::Line;
+pub use self::line::{Line, parse};
 use crate::arguments::SessionArguments;
 use crate::cores::{self, CoreList};
 use crate::error::{Error, Result};
+use crate::report::{Report, Setup};
 
 /// The client chooses the traffic, starts it and measures it. The server answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -43,6 +44,7 @@ impl Session {
     /// Also returns the plan to follow: a server takes its client's, which `check` must pass.
     pub fn open<P: Serialize + DeserializeOwned>(
         arguments: &SessionArguments,
+        open_device: impl FnOnce() -> Result<Device>,
         command: &str,
         own_plan: P,
         check: impl FnOnce(&P) -> Result<(), String>,
@@ -54,7 +56,7 @@ impl Session {
         };
         // Whether there are cores is known before the device is touched; which are near it, after.
         choose_cores(arguments.cores.as_ref(), roles, None)?;
-        let device = arguments.device.open()?;
+        let device = open_device()?;
         let cores = choose_cores(arguments.cores.as_ref(), roles, device.attributes().numa_node)?;
 
         let mut session = Self { device, cores, roles, connection: None };
@@ -73,6 +75,11 @@ impl Session {
         Ok((session, plan))
     }
 
+    /// The ends that are here, the client first.
+    pub fn roles(&self) -> &[Role] {
+        self.roles
+    }
+
     /// The cores of the ends that are here, the client's first.
     pub fn cores(&self) -> &[usize] {
         &self.cores
@@ -81,6 +88,21 @@ impl Session {
     /// The other process, if there is one.
     pub fn peer(&self) -> Option<SocketAddr> {
         self.connection.as_ref().map(|connection| connection.peer)
+    }
+
+    /// Reports where the run took place, given the set-ups of an end here and of the other.
+    pub fn add_setup(&self, report: &mut Report, [own, other]: [Setup; 2]) {
+        let cores: Vec<_> = self.cores().iter().map(usize::to_string).collect();
+        if let Some(address) = self.peer() {
+            own.add_to(report);
+            report.row("core", cores.join(""));
+            report.row("peer", format_args!("{address}: {}", other.summary()));
+            report.keys(json!({ "peer": address, "peer_setup": other }));
+        } else {
+            own.worse(other).add_to(report);
+            report.row("cores", format_args!("{}, a pinned poller on each", cores.join(" and ")));
+        }
+        report.keys(json!({ "cores": self.cores() }));
     }
 
     /// Runs `work` for each end that is here, and returns the results, the client's first. If either

@@ -1,6 +1,5 @@
 //! One end of a connection: how it is set up, how it waits, and how the two agree that it is over.
 
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -11,7 +10,7 @@ use super::pattern::Pattern;
 use super::plan::{Op, Plan};
 use crate::error::{Error, Result};
 use crate::report::Setup;
-use crate::session::{Line, Role};
+use crate::session::{Line, Role, parse};
 
 /// The empty polls in a row after which an end looks up from its queues.
 const TURNS_PER_LOOK: u32 = 1024;
@@ -165,10 +164,6 @@ fn buffer(poller: &mut Poller, plan: &Plan) -> Result<Buffer> {
         if plan.is_small() { poller.buffer()? } else { poller.allocate(plan.size.0)? };
     buffer.set_len(plan.size.0)?;
     Ok(buffer)
-}
-
-fn parse<T: FromStr<Err = spinverbs::Error>>(text: &str) -> Result<T> {
-    text.parse().map_err(|error| Error::Unexpected(format!("made a bad offer ({error})")))
 }
 
 fn check_total(sent: u64, counted: u64) -> Result<()> {

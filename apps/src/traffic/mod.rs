@@ -12,6 +12,7 @@ use serde_json::json;
 
 use self::end::End;
 pub use self::mode::specialised;
+pub use self::pattern::Pattern;
 use self::ping_pong::Pong;
 pub use self::ping_pong::{Ping, RoundTrips};
 pub use self::plan::{Limit, Op, Pace, Plan};
@@ -19,7 +20,7 @@ use self::stream::Drain;
 pub use self::stream::{Flow, Pour};
 use crate::arguments::TrafficArguments;
 use crate::error::{Error, Result};
-use crate::report::{BOLD, Report, Setup, tell};
+use crate::report::{BOLD, Report, tell};
 use crate::session::{Role, Session};
 use crate::units::counted;
 
@@ -44,7 +45,8 @@ pub fn run<T: Send>(
             "note: the client chooses the traffic, so --op, -s, -n, -D, --depth and --verify are ignored here",
         );
     }
-    let (session, plan) = Session::open(&arguments.session, command, plan, Plan::check)?;
+    let open = || arguments.session.device.open();
+    let (session, plan) = Session::open(&arguments.session, open, command, plan, Plan::check)?;
     let mut ends = session.run(&plan.poller_config(), |role, poller, line| {
         let (mut end, setups) = End::connect(poller, line, plan, role)?;
         let outcome = match role {
@@ -73,20 +75,6 @@ pub fn run<T: Send>(
     if verify {
         report.row("verified", "every byte of every message, inside the measured time");
     }
-    add_setup(&mut report, &session, setups);
+    session.add_setup(&mut report, setups);
     Ok(report)
-}
-
-fn add_setup(report: &mut Report, session: &Session, [own, other]: [Setup; 2]) {
-    let cores: Vec<_> = session.cores().iter().map(usize::to_string).collect();
-    if let Some(address) = session.peer() {
-        own.add_to(report);
-        report.row("core", cores.join(""));
-        report.row("peer", format_args!("{address}: {}", other.summary()));
-        report.keys(json!({ "peer": address, "peer_setup": other }));
-    } else {
-        own.worse(other).add_to(report);
-        report.row("cores", format_args!("{}, a pinned poller on each", cores.join(" and ")));
-    }
-    report.keys(json!({ "cores": session.cores() }));
 }

@@ -27,6 +27,8 @@ fn a_command_line_that_makes_no_sense_exits_with_2() {
         ("lat --cores 0,1 --listen 0", "needs exactly one"),
         ("lat --listen 0 127.0.0.1", "cannot be used with"),
         ("lat --listen 70000", "up to 65535"),
+        ("chaos --faults 0", "at least 1"),
+        ("chaos --seed -1", "--seed"),
         ("info --address nowhere", "IP"),
         ("softhca", "--socket"),
     ] {

@@ -1,6 +1,7 @@
 //! The real binary, as a user runs it. Every address is loopback.
 
 mod bad_input;
+mod chaos;
 mod harness;
 mod peers;
 mod reports;

@@ -28,9 +28,9 @@ fn reserved_port() -> (std::os::fd::OwnedFd, SocketAddr) {
 }
 
 /// A run that would last an hour, once its traffic has started.
-fn long_run(command: &str, op: &str) -> ([Running; 2], SocketAddr) {
+fn long_run(command: &str, options: &str) -> ([Running; 2], SocketAddr) {
     let (server, address) = server(command);
-    let ends = [client(&format!("{command} {address} --op {op} -D 3600")), server];
+    let ends = [client(&format!("{command} {address} {options}")), server];
     // Setting up takes an end far less than a tenth of a second of its core.
     let user_ticks = |end: &Running| {
         let stat = fs::read_to_string(format!("/proc/{}/stat", end.child.id())).unwrap();
@@ -120,23 +120,41 @@ fn a_peer_that_leaves_before_the_run_is_named() {
 #[test]
 fn a_peer_that_is_killed_in_any_run_is_named_by_the_other() {
     let _cores = cores();
-    for command in ["lat", "bw"] {
-        for op in OPS {
-            let ([client, server], address) = long_run(command, op);
-            drop(server);
-            client.wait().assert_failed(1, &[&format!("peer {address}")]);
+    let traffic =
+        ["lat", "bw"].map(|command| OPS.map(|op| (command, format!("--op {op} -D 3600"))));
+    let chaos = ("chaos", "--faults 100000000".into());
+    for (command, options) in traffic.into_iter().flatten().chain([chaos]) {
+        let ([client, server], address) = long_run(command, &options);
+        drop(server);
+        client.wait().assert_failed(1, &[&format!("peer {address}")]);
 
-            let ([client, server], _) = long_run(command, op);
-            drop(client);
-            server.wait().assert_failed(1, &["peer 127.0.0.1:"]);
+        let ([client, server], _) = long_run(command, &options);
+        drop(client);
+        server.wait().assert_failed(1, &["peer 127.0.0.1:"]);
+    }
+}
+
+#[test]
+fn chaos_prints_the_damage_that_it_finds_and_fails() {
+    let _cores = cores();
+    // The server is told of four requests more than each connection has carried.
+    let ends = relayed("chaos", "--faults 20 --json", |is_clients, frame| {
+        let totals = frame.get_mut("note").and_then(Value::as_array_mut).filter(|_| is_clients);
+        for total in totals.into_iter().flatten() {
+            *total = (total.as_u64().unwrap() + 4).into();
         }
+    });
+    for end in ends {
+        let result: Value = serde_json::from_str(&end.stdout).unwrap();
+        assert!(end.status == Some(1) && end.stderr.contains("verification failed"), "{end:#?}");
+        assert!(result["lost"].as_u64() >= Some(2), "{result}");
     }
 }
 
 #[test]
 fn a_peer_that_freezes_is_noticed_by_its_silence() {
     let _cores = cores();
-    let ([client, server], _) = long_run("bw", "read");
+    let ([client, server], _) = long_run("bw", "--op read -D 3600");
     kill_process(Pid::from_child(&client.child), Signal::STOP).unwrap();
     server.wait().assert_failed(1, &["peer 127.0.0.1:", "said nothing for"]);
 }
