@@ -43,6 +43,10 @@ refused() {
     done
 }
 
+the_kernel_saw_no_fault() {
+    if dmesg | grep -E 'DMAR:.*fault|BUG:|WARNING:|Oops'; then fail "the kernel complained"; fi
+}
+
 # The script's last command.
 every_check_passed() {
     ((failures == 0))
