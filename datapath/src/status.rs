@@ -92,7 +92,7 @@ impl Status {
     pub fn is_cause(self) -> bool {
         let is_consequence =
             matches!(self, Self::Flushed | Self::Unconfirmed | Self::Interrupted | Self::Unknown);
-        !is_consequence && matches!(self.outcome(), Outcome::Failed | Outcome::Unknown)
+        !is_consequence && self.leaves_gap()
     }
 
     /// What it means for a request.
@@ -115,6 +115,12 @@ impl Status {
     /// The syndrome that stands for it, or 0.
     pub(crate) fn syndrome(self) -> u8 {
         SYNDROMES.iter().find(|known| known.1 == self).map_or(0, |known| known.0)
+    }
+
+    /// Whether the requests behind this one cannot count on its effect.
+    #[inline]
+    pub(crate) fn leaves_gap(self) -> bool {
+        matches!(self.outcome(), Outcome::Failed | Outcome::Unknown)
     }
 
     /// Whether the request would fail in the same way however often it was sent.

@@ -11,7 +11,7 @@ use super::failure::Failure;
 use super::queue_pair::QueuePair;
 use super::{Poller, Qp};
 use super::{receive_queue, send_queue};
-use crate::completion::{Completion, Outcome, Queue, Status};
+use crate::completion::{Completion, Queue, Status};
 use crate::ring::{CompletionRing, Cqe, Ledger, Reader};
 
 /// A card's CQ may never run dry, so the poller's other work is also done after this many entries:
@@ -111,7 +111,7 @@ impl Poller {
     #[inline(always)]
     fn take_deferred(&mut self) -> Option<Completion> {
         let completion = self.cq.backlog.pop_front()?;
-        if completion.queue() == Queue::Send && completion.status.outcome() == Outcome::Failed {
+        if completion.queue() == Queue::Send && completion.status.leaves_gap() {
             self.note_failure_seen(completion.qp());
         }
         Some(completion)

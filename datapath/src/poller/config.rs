@@ -81,7 +81,7 @@ pub struct Recovery {
     /// How long the peer may stay silent, or one recovery take, before the connection is given up.
     /// `None` waits for ever. Default: 60 s.
     pub deadline: Option<Duration>,
-    /// Runs the requests behind one that has failed. By default they end as
+    /// Runs the requests behind one that has failed or is unknown. By default they end as
     /// [`NotExecuted`](crate::Status::NotExecuted), up to the last that was posted before the failure
     /// was polled: a message that announces a failed WRITE would mislead the peer.
     pub continue_after_failure: bool,

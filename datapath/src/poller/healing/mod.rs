@@ -21,7 +21,7 @@ use super::queue_pair::QueuePair;
 use super::task::Context;
 use super::transition;
 use super::{Event, Poller, Qp, QpState};
-use crate::completion::{Outcome, Queue, Status};
+use crate::completion::{Queue, Status};
 use crate::error::Error;
 use crate::recovery::{Backoff, Fate, Refusal};
 
@@ -373,7 +373,7 @@ impl Poller {
             let stops_followers =
                 healing.connection.is_some() && !healing.config.continue_after_failure;
             healing.unseen_failures +=
-                u32::from(stops_followers && status.outcome() == Outcome::Failed);
+                u32::from(stops_followers && status.leaves_gap());
             let completion = pair.held_ended(held, status);
             self.defer(completion);
         }
