@@ -49,8 +49,26 @@ enum Progress {
     Unknown,
 }
 
-/// The fate of each request, in order.
-pub(crate) fn cut(pending: &Pending, report: &Report) -> Result<Vec<Fate>, Contradiction> {
+/// The fate of each request, in order. A refusal that is hearsay fails a request only at the second
+/// cut in a row: late events come together, so they accuse once, and what was refused is safe to send
+/// again. `accused` remembers which, counting the oldest pending request as `first`.
+pub(crate) fn cut_warily(
+    pending: &Pending,
+    report: &Report,
+    first: u64,
+    accused: &mut Option<u64>,
+) -> Result<Vec<Fate>, Contradiction> {
+    let (believed, before) = (cut(pending, report)?, accused.take());
+    if !report.is_hearsay {
+        return Ok(believed);
+    }
+    let doubted = cut(pending, &Report { refusal: None, ..*report })?;
+    let index = believed.iter().zip(&doubted).position(|(one, other)| one != other);
+    *accused = index.map(|index| first + index as u64);
+    Ok(if *accused == before { believed } else { doubted })
+}
+
+fn cut(pending: &Pending, report: &Report) -> Result<Vec<Fate>, Contradiction> {
     let progress = match (report.expected_psn, report.received) {
         (Some(expected), Some(received)) => by_sequence(pending, expected, received)?,
         (_, Some(received)) => by_count(pending, received)?,

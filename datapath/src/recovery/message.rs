@@ -61,8 +61,9 @@ impl Message {
         writer.put(notice.epoch.to_be_bytes());
         for sealed in [notice.report, notice.previous] {
             let report = sealed.unwrap_or_default();
-            let present =
-                u8::from(report.expected_psn.is_some()) | u8::from(report.received.is_some()) << 1;
+            let present = u8::from(report.expected_psn.is_some())
+                | u8::from(report.received.is_some()) << 1
+                | u8::from(report.is_hearsay) << 2;
             writer.put([
                 sealed.is_some().into(),
                 present,
@@ -139,6 +140,7 @@ impl Reader<'_> {
             refusal: [Refusal::Access, Refusal::InvalidRequest]
                 .into_iter()
                 .find(|&known| known as u8 == refusal),
+            is_hearsay: present & 4 != 0,
             syndrome,
             next_psn: psn(self.word()?),
         };
@@ -155,6 +157,7 @@ mod tests {
             expected_psn: Some(0xabcdef),
             received: Some(7),
             refusal: Some(Refusal::Access),
+            is_hearsay: true,
             syndrome: 0x13,
             next_psn: 9,
         };
@@ -178,7 +181,7 @@ mod tests {
         }
         let bytes = message().encode();
         assert_eq!(bytes[..13], *b"spv\x01\x05\x01\x02\x03\x04\x05\x06\x07\x01");
-        assert_eq!(bytes[60..76], [1, 3, 1, 0x13, 0, 0xab, 0xcd, 0xef, 0, 0, 0, 7, 0, 0, 0, 9]);
+        assert_eq!(bytes[60..76], [1, 7, 1, 0x13, 0, 0xab, 0xcd, 0xef, 0, 0, 0, 7, 0, 0, 0, 9]);
     }
 
     #[test]

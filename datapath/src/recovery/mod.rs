@@ -1,7 +1,7 @@
 //! Deciding how a broken connection resumes. Nothing here does I/O or reads a clock.
 //!
 //! After a lost acknowledgement a requester cannot know what executed, but the responder's QP context
-//! can. So both ends stop, each seals a [`Report`] of what its responder did, and each [cuts](cut())
+//! can. So both ends stop, each seals a [`Report`] of what its responder did, and each [cuts](cut_warily)
 //! its own pending requests with the other's. Only what provably did not run is sent again.
 
 mod cut;
@@ -10,7 +10,7 @@ mod liveness;
 mod message;
 mod patience;
 
-pub(crate) use cut::{Fate, Pending, Posted, cut};
+pub(crate) use cut::{Fate, Pending, Posted, cut_warily};
 pub(crate) use handshake::{Handshake, Notice, Step};
 pub(crate) use liveness::Liveness;
 pub(crate) use message::{Body, Message, Party};
@@ -26,6 +26,8 @@ pub(crate) struct Report {
     pub received: Option<u32>,
     /// Why the responder refused the expected packet. The NAK that said so may have been lost.
     pub refusal: Option<Refusal>,
+    /// Only an event tells of the refusal. An event has no epoch, so it may be an old one's.
+    pub is_hearsay: bool,
     /// The syndrome that stopped this end, or 0. It is for the application's eyes, and decides nothing.
     pub syndrome: u8,
     /// The first PSN that this end will send in the next epoch.

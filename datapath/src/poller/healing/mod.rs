@@ -76,7 +76,9 @@ struct Errors {
     sends_reported: u64,
     receives_flushed: u64,
     receives_failed: u64,
+    /// As a receive's CQE gave it, and as an event did.
     refusal: Option<Refusal>,
+    hearsay: Option<Refusal>,
     /// A query has shown that the device has stopped the QP itself.
     is_stopped: bool,
 }
@@ -200,7 +202,9 @@ impl Poller {
     /// Notes that this end's responder has stopped the QP, or found it stopped.
     pub(super) fn absorb_refusal(&mut self, qp: Qp, status: Status, tag: Option<u64>) {
         let Some(healing) = self.healing(qp) else { return };
-        healing.errors.refusal = healing.errors.refusal.or(match status {
+        let Errors { refusal, hearsay, .. } = &mut healing.errors;
+        let known = if tag.is_some() { refusal } else { hearsay };
+        *known = known.or(match status {
             Status::LocalAccess => Some(Refusal::Access),
             Status::LocalLength | Status::RemoteInvalidRequest => Some(Refusal::InvalidRequest),
             _ => None,
@@ -372,8 +376,7 @@ impl Poller {
             };
             let stops_followers =
                 healing.connection.is_some() && !healing.config.continue_after_failure;
-            healing.unseen_failures +=
-                u32::from(stops_followers && status.leaves_gap());
+            healing.unseen_failures += u32::from(stops_followers && status.leaves_gap());
             let completion = pair.held_ended(held, status);
             self.defer(completion);
         }

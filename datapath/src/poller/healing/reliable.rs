@@ -27,6 +27,8 @@ pub(super) struct Connection {
     patience: Patience,
     /// The requests that had ended by the last cut.
     ended_at_cut: u64,
+    /// The request that the last cut spared, by the count of those before it.
+    accused: Option<u64>,
     /// The wait that the last cut decided on, before its replay.
     replay_delay: Duration,
     /// The peer has been suspected since the last cut.
@@ -56,6 +58,7 @@ impl Poller {
             silences: Backoff::default(),
             patience: Patience::default(),
             ended_at_cut: 0,
+            accused: None,
             replay_delay: Duration::ZERO,
             was_suspected: false,
         };
@@ -174,7 +177,10 @@ impl Poller {
             delivered: sq.delivered(),
             repeatable_writes,
         };
-        let Ok(mut fates) = recovery::cut(&pending, report) else {
+        let Some(connection) = &mut healing.connection else { return };
+        let Ok(mut fates) =
+            recovery::cut_warily(&pending, report, sq.ended(), &mut connection.accused)
+        else {
             return self.abandon(qp, Status::Contradiction);
         };
         if let Some(incident) = healing
@@ -185,7 +191,6 @@ impl Poller {
             incident.cause = Status::from_syndrome(report.syndrome);
         }
 
-        let Some(connection) = &mut healing.connection else { return };
         let has_ended = |fate: &Fate| matches!(fate, Fate::Ends(_));
         let round = Round {
             has_progressed: std::mem::replace(&mut connection.ended_at_cut, sq.ended())
@@ -248,7 +253,8 @@ async fn stop(context: &Context, qp: Qp) -> Result<(), Error> {
         healing.connection.as_mut()?.handshake.seal(Report {
             expected_psn: (evidence == Evidence::Exact).then_some(status.next_receive_psn),
             received: (evidence != Evidence::None).then_some(received),
-            refusal: healing.errors.refusal,
+            refusal: healing.errors.refusal.or(healing.errors.hearsay),
+            is_hearsay: healing.errors.refusal.is_none() && healing.errors.hearsay.is_some(),
             syndrome: healing.incident.as_ref()?.cause.syndrome(),
             next_psn: wire::Psn::new((sq.next_psn() + PSN_GAP) as u32).get(),
         });
