@@ -203,7 +203,9 @@ impl CommandQueue {
                 self.finish(&request, outcome);
             }
             let line = if slot + 1 == slots { &self.waiting_pages } else { &self.waiting };
+            // Finding a line empty costs a fence when it is popped, and two loads when it is asked.
             if ring.slots[slot].is_none()
+                && !line.is_empty()
                 && let Some(request) = line.pop()
                 && let Err(error) = ring.start(&self.bus, slot, &request)
             {
