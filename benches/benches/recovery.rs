@@ -6,6 +6,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
@@ -30,6 +31,13 @@ const FAILURE_INTERVAL: Duration = Duration::from_millis(10);
 const SLOW_COMMAND: Duration = Duration::from_millis(1);
 
 const CROWD: usize = 1000;
+
+/// Two ends on one card also wait for each other at its firmware.
+#[derive(Clone, Copy)]
+enum Cards {
+    OneEach,
+    Shared,
+}
 
 /// The measuring end.
 struct Client<'a> {
@@ -58,11 +66,16 @@ fn main() -> Result {
 
 /// From the error CQE to the first good completion, beside healthy round trips.
 fn resume() -> Result {
+    resume_on(Cards::OneEach, "")?;
+    resume_on(Cards::Shared, "one_card_")
+}
+
+fn resume_on(cards: Cards, prefix: &str) -> Result {
     // A card that can be made to fail is slower, which must not count in recovery's favour.
-    let plain_ns = with_server(None, 1, |client| {
+    let plain_ns = with_server(cards, None, 1, |client| {
         Ok(median((0..FAILURES).map(|_| client.time_batch()).collect::<Result<_>>()?))
     })?;
-    with_server(Some(1), 1, |client| {
+    with_server(cards, Some(1), 1, |client| {
         let (mut trips, mut resumes) = (Vec::new(), Vec::new());
         for failure in 0..FAILURES {
             trips.push(client.time_batch()?);
@@ -71,17 +84,18 @@ fn resume() -> Result {
         client.await_recoveries(FAILURES)?;
         let (trip_ns, resume_ns) = (median(trips), median(resumes));
         let commands = client.tallies.iter().map(|tally| tally.most_commands.load(Relaxed)).max();
-        println!("round_trip_ns,{plain_ns:.0}\nround_trip_with_injection_ns,{trip_ns:.0}");
-        println!("resume_ns,{resume_ns:.0}");
-        println!("resume_round_trips,{:.1}", resume_ns / trip_ns.min(plain_ns));
-        println!("firmware_commands,{}", commands.unwrap_or(0));
+        println!("{prefix}round_trip_ns,{plain_ns:.0}");
+        println!("{prefix}round_trip_with_injection_ns,{trip_ns:.0}");
+        println!("{prefix}resume_ns,{resume_ns:.0}");
+        println!("{prefix}resume_round_trips,{:.1}", resume_ns / trip_ns.min(plain_ns));
+        println!("{prefix}firmware_commands,{}", commands.unwrap_or(0));
         Ok(())
     })
 }
 
 /// One QP's round trips, in phases during which its neighbour is in turn healthy and failing.
 fn neighbour() -> Result {
-    with_server(Some(1), 2, |client| {
+    with_server(Cards::Shared, Some(1), 2, |client| {
         client.faults().on_commands(CommandRule::new(Mishap::Slow(SLOW_COMMAND)));
         let mut times =
             [Histogram::new_with_max(u64::MAX, 3)?, Histogram::new_with_max(u64::MAX, 3)?];
@@ -104,7 +118,7 @@ fn neighbour() -> Result {
 
 /// Many QPs that fail together, each with a message to deliver.
 fn crowd() -> Result {
-    with_server(Some(1), CROWD + 1, |client| {
+    with_server(Cards::Shared, Some(1), CROWD + 1, |client| {
         let start = Instant::now();
         (1..=CROWD).try_for_each(|index| client.fail(index, true))?;
         (1..=CROWD).try_for_each(|index| client.send(index))?;
@@ -253,12 +267,18 @@ impl Tally {
 
 /// Runs `measure` on a client that has `count` connections to an echo server, on a new card.
 fn with_server<T: Send>(
+    cards: Cards,
     fault_seed: Option<u64>,
     count: usize,
     measure: impl Fn(&mut Client) -> Result<T> + Sync,
 ) -> Result<T> {
     let options = Options { fault_seed, ..Options::default() };
-    let (device, faults) = Device::open_soft(options, &DriverConfig::default())?;
+    let open = || Device::open_soft(options.clone(), &DriverConfig::default());
+    let (near, faults) = open()?;
+    let far = match cards {
+        Cards::OneEach => open()?.0,
+        Cards::Shared => near.clone(),
+    };
     let cores = *available_cores().last_chunk::<2>().ok_or("two cores are needed")?;
     let (qp, default) = (QpConfig::default(), PollerConfig::default());
     let capacity = count as u32 * (qp.send_depth + qp.receive_depth) + default.completion_capacity;
@@ -267,11 +287,11 @@ fn with_server<T: Send>(
 
     let endpoints: [OnceLock<Vec<Endpoint>>; 2] = Default::default();
     let (tallies, is_serving, is_over) = <([Tally; 2], AtomicBool, AtomicBool)>::default();
-    let results = device.run(&cores, &config, |end, poller| -> Result<Option<T>> {
+    let work = |end: usize, poller: &mut Poller| -> Result<Option<T>> {
         let qps = (0..count).map(|_| Ok(poller.create_qp(&qp)?)).collect::<Result<Vec<_>>>()?;
         let own = qps.iter().map(|&qp| Ok(poller.endpoint(qp)?)).collect::<Result<_>>()?;
         endpoints[end].get_or_init(|| own);
-        advance_until(poller, || endpoints[1 - end].get().is_some())?;
+        advance_until(poller, &is_over, || endpoints[1 - end].get().is_some())?;
         for (&qp, remote) in qps.iter().zip(endpoints[1 - end].wait()) {
             poller.connect(qp, remote)?;
         }
@@ -279,18 +299,25 @@ fn with_server<T: Send>(
             is_serving.store(true, Relaxed);
             return echo(poller, &tallies[1], &is_over).map(|()| None);
         }
-        advance_until(poller, || is_serving.load(Relaxed))?;
+        advance_until(poller, &is_over, || is_serving.load(Relaxed))?;
         let faults = faults.clone();
-        let result =
-            measure(&mut Client { poller, qps, faults, other_echoes: 0, tallies: &tallies });
-        is_over.store(true, Relaxed);
-        result.map(Some)
-    })?;
-    Ok(results.into_iter().flatten().next().ok_or("the client gave no result")?)
+        measure(&mut Client { poller, qps, faults, other_echoes: 0, tallies: &tallies }).map(Some)
+    };
+    let run = |end: usize, device: &Device| {
+        // Before the poller goes, or the other end would take that for a failure.
+        let work =
+            |_, poller: &mut Poller| work(end, poller).inspect(|_| is_over.store(true, Relaxed));
+        device.run(&[cores[end]], &config, work).inspect_err(|_| is_over.store(true, Relaxed))
+    };
+    let (client, server) = thread::scope(|scope| {
+        let server = scope.spawn(|| run(1, &far));
+        (run(0, &near), server.join().expect("the server does not panic"))
+    });
+    Ok(server.and(client)?.pop().flatten().ok_or("the client gave no result")?)
 }
 
-fn advance_until(poller: &mut Poller, is_done: impl Fn() -> bool) -> Result {
-    while !is_done() && !poller.should_stop() {
+fn advance_until(poller: &mut Poller, is_over: &AtomicBool, is_done: impl Fn() -> bool) -> Result {
+    while !is_done() && !is_over.load(Relaxed) {
         poller.advance();
     }
     if is_done() { Ok(()) } else { Err("the other end has failed".into()) }
