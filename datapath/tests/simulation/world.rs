@@ -100,9 +100,12 @@ impl World {
         world
     }
 
+    #[expect(unsafe_code, reason = "the simulation keeps the card, to fail it and open it again")]
     pub fn open(&mut self, card: usize) -> Device {
         let config = Scenario::driver(self.dice.u64(..));
-        let device = Device::attach(Arc::new(self.cards[card].clone()), &config).unwrap();
+        // SAFETY: one device at a time drives the card, and nothing else changes its mappings.
+        let device =
+            unsafe { Device::attach(Arc::new(self.cards[card].clone()), &config) }.unwrap();
         self.faults[card].start_log();
         // What the start-up check did, if the card has been open before.
         self.faults[card].take_log();
