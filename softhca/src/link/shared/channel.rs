@@ -25,6 +25,10 @@ use crate::transport::Fault;
 pub(super) const SLOTS: u32 = 1024;
 /// Long enough for a line to have left the receiver's own cache before it is written again.
 const DATA_LEN: u32 = 1 << 20;
+/// Both counts start just short of their wrap, so that every busy channel crosses it early, in tests
+/// too. A stamp's sequence still starts from 1.
+const FIRST_SLOT: u32 = (1u32 << 16).wrapping_neg();
+const FIRST_DATA: u32 = (2 * DATA_LEN).wrapping_neg();
 const LINE: usize = 64;
 const SLOT_ROOM: usize = LINE - size_of::<u32>();
 /// The packets, and the bytes of the data ring, that one lane may deliver in one step. The sender
@@ -87,8 +91,8 @@ impl Memory {
             // SAFETY: the mapping holds two lanes.
             memory: unsafe { packets.cast::<LaneMemory>().add(lane) },
             consumed: NonNull::from(&progress.consumed[lane].0),
-            slots: 0,
-            data: 0,
+            slots: FIRST_SLOT,
+            data: FIRST_DATA,
         })
     }
 
@@ -221,21 +225,21 @@ impl Nowhere {
     /// An empty lane.
     pub fn lane(&mut self) -> &mut LaneSender {
         let lane = self.0.lane(Lane::Requests);
-        *lane = LaneSender::new(LaneView { slots: 0, data: 0, ..lane.view });
+        *lane = LaneSender::new(LaneView { slots: FIRST_SLOT, data: FIRST_DATA, ..lane.view });
         lane
     }
 }
 
 impl LaneSender {
     fn new(view: LaneView) -> Self {
-        Self { view, slot_limit: SLOTS, data_limit: DATA_LEN }
+        Self { view, slot_limit: FIRST_SLOT + SLOTS, data_limit: FIRST_DATA + DATA_LEN }
     }
 
     #[cold]
     fn look_for_room(&mut self) {
         let consumed = self.view.consumed().load(Ordering::Acquire);
-        self.slot_limit = (consumed as u32).wrapping_add(SLOTS);
-        self.data_limit = ((consumed >> 32) as u32).wrapping_add(DATA_LEN);
+        self.slot_limit = (consumed as u32).wrapping_add(FIRST_SLOT + SLOTS);
+        self.data_limit = ((consumed >> 32) as u32).wrapping_add(FIRST_DATA + DATA_LEN);
     }
 
     #[inline(always)]
@@ -404,8 +408,9 @@ impl LaneView {
                 break;
             }
         }
-        let consumed = u64::from(self.data) << 32 | u64::from(self.slots);
-        self.consumed().store(consumed, Ordering::Release);
+        let (slots, data) =
+            (self.slots.wrapping_sub(FIRST_SLOT), self.data.wrapping_sub(FIRST_DATA));
+        self.consumed().store(u64::from(data) << 32 | u64::from(slots), Ordering::Release);
     }
 }
 

@@ -112,7 +112,7 @@ fn lens() -> [usize; 2] {
 }
 
 #[test]
-fn packets_of_every_size_arrive_whole_and_in_order_past_the_wrap_of_the_stamps() {
+fn packets_of_every_size_arrive_whole_and_in_order_past_the_wrap_of_every_count() {
     alone(|| {
         let (mut sender, mut receiver) = (SharedMemory::anywhere(), SharedMemory::anywhere());
         let mut random = fastrand::Rng::with_seed(1);
