@@ -64,6 +64,7 @@ impl Report {
 pub struct Setup {
     device: String,
     model: String,
+    software: bool,
     firmware: String,
     link: String,
     doorbell: String,
@@ -78,6 +79,7 @@ impl Setup {
         Self {
             device: attributes.name.clone(),
             model: attributes.model.into(),
+            software: attributes.subsystem_id == spinverbs::softhca::SUBSYSTEM_ID,
             firmware: attributes.firmware_version.clone(),
             link: attributes.attachment.into(),
             doorbell: poller.doorbell_mode().to_string(),
@@ -99,10 +101,10 @@ impl Setup {
     }
 
     pub fn add_to(&self, report: &mut Report) {
-        let Self { device, model, firmware, link, doorbell, page_size, numa_node } = self;
+        let Self { device, model, software, firmware, link, doorbell, page_size, numa_node } = self;
         report.keys(json!(self));
         let node = numa_node.map_or_else(String::new, |node| format!(", NUMA node {node}"));
-        let kind = match device.starts_with("soft") {
+        let kind = match software {
             true => format!("a {model} {BOLD}in software, not a card{BOLD:#}"),
             false => format!("{model}, firmware {firmware}{node}"),
         };

@@ -10,6 +10,8 @@ pub const VENDOR_ID: u16 = 0x00;
 pub const DEVICE_ID: u16 = 0x02;
 /// The offset of the command register.
 pub const COMMAND: u16 = 0x04;
+/// The offset of the subsystem ID, by which a board's maker tells its products apart.
+pub const SUBSYSTEM_ID: u16 = 0x2e;
 /// The command bit that lets the function answer accesses to its memory BARs.
 pub const COMMAND_MEMORY: u16 = 1 << 1;
 /// The command bit that lets the function start DMA.
@@ -33,6 +35,12 @@ impl fmt::Display for Identity {
 /// Reads the function's vendor and device IDs.
 pub fn identity(function: &dyn Function) -> Result<Identity, Error> {
     Ok(Identity { vendor: read(function, VENDOR_ID)?, device: read(function, DEVICE_ID)? })
+}
+
+/// Reads the function's subsystem ID.
+pub fn subsystem_id(function: &dyn Function) -> Result<u16, Error> {
+    let mut bytes = [0; 2];
+    function.read_config(SUBSYSTEM_ID, &mut bytes).map(|()| u16::from_le_bytes(bytes))
 }
 
 /// Allows or forbids DMA, and turns memory decoding on. Once it is forbidden, every earlier write

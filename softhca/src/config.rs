@@ -6,6 +6,9 @@ use pci::config::{COMMAND, COMMAND_BUS_MASTER, COMMAND_MEMORY, DEVICE_ID, VENDOR
 use crate::firmware::{BAR_LEN, VECTORS};
 use crate::{Model, Options};
 
+/// The PCI subsystem ID by which even a guest can tell the software HCA from a card.
+pub const SUBSYSTEM_ID: u16 = u16::from_be_bytes(*b"sv");
+
 /// The size of a PCI Express function's configuration space.
 pub(crate) const CONFIG_LEN: usize = 0x1000;
 
@@ -67,7 +70,7 @@ impl ConfigSpace {
             (CLASS_AND_REVISION, CLASS_ETHERNET << 8, 0),
             (BAR_0, BAR_64_BIT_PREFETCHABLE, !(BAR_LEN as u32 - 1)),
             (BAR_0 + 4, 0, u32::MAX),
-            (SUBSYSTEM_VENDOR_ID, pci_id::VENDOR.into(), 0),
+            (SUBSYSTEM_VENDOR_ID, u32::from(SUBSYSTEM_ID) << 16 | u32::from(pci_id::VENDOR), 0),
             (FIRST_CAPABILITY, EXPRESS.into(), 0),
             (EXPRESS, VERSION_2_ENDPOINT << 16 | u32::from(MSIX) << 8 | EXPRESS_ID, 0),
             (DEVICE_CAPABILITIES, FLR_CAPABLE, 0),

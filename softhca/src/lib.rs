@@ -35,6 +35,7 @@ mod transport;
 pub use backplane::Violation;
 pub use card::Failure;
 pub use clock::VirtualClock;
+pub use config::SUBSYSTEM_ID;
 pub use device::SoftHca;
 pub use engine::{EngineOptions, Flaw};
 pub use faults::{

@@ -20,6 +20,8 @@ pub struct Attributes {
     pub attachment: &'static str,
     /// The model that its PCI ID names, such as `ConnectX-5`.
     pub model: &'static str,
+    /// The PCI subsystem ID, which tells the board.
+    pub subsystem_id: u16,
     /// Whether it is an SR-IOV virtual function, whose port belongs to the host.
     pub is_virtual_function: bool,
     /// The firmware's version, such as `16.35.4030`.
@@ -60,7 +62,13 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    pub(super) fn new(bus: &Bus, model: Model, capabilities: &Capabilities, port: Port) -> Self {
+    pub(super) fn new(
+        bus: &Bus,
+        model: Model,
+        subsystem_id: u16,
+        capabilities: &Capabilities,
+        port: Port,
+    ) -> Self {
         let description = bus.function.description();
         let [major, minor, subminor] =
             [initial_seg::FW_REV_MAJOR, initial_seg::FW_REV_MINOR, initial_seg::FW_REV_SUBMINOR]
@@ -69,6 +77,7 @@ impl Attributes {
             name: description.name.clone(),
             attachment: description.attachment,
             model: model.name,
+            subsystem_id,
             is_virtual_function: model.is_virtual,
             firmware_version: format!("{major}.{minor}.{subminor:04}"),
             numa_node: description.numa_node,

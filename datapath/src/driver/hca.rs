@@ -29,6 +29,7 @@ impl Hca {
             name: function.description().name.clone(),
             identity,
         })?;
+        let subsystem_id = pci::config::subsystem_id(&*function)?;
         config.address.map_or(Ok(()), port::check_address)?;
 
         let firmware = Firmware::reset(Bus::new(function, config))?;
@@ -38,7 +39,8 @@ impl Hca {
             let event_queue = firmware.start_events(&capabilities).await?;
             let setup = PortSetup { firmware: &firmware, capabilities: &capabilities, is_virtual };
             let port = setup.bring_up(config).await?;
-            let attributes = Attributes::new(firmware.bus(), model, &capabilities, port);
+            let attributes =
+                Attributes::new(firmware.bus(), model, subsystem_id, &capabilities, port);
             Result::Ok(Commands::new(firmware.queue.clone(), capabilities, attributes, event_queue))
         };
         let commands = firmware.block_on(bring_up, || ())?;
