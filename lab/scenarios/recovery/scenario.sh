@@ -4,7 +4,7 @@
 # shellcheck source=lab/lib/connectx.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../lib/connectx.sh"
 
-server_options=(--faults 1 --fault-rate 100)
+server_options=(--faults 1 --fault-rate 300)
 
 run() {
     provide_built --bin spinverbs
