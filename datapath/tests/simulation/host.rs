@@ -32,6 +32,13 @@ pub struct End {
     pub receives_ended: u64,
 }
 
+impl End {
+    /// Whether it holds receives that the application has posted.
+    pub fn is_receiving(&self) -> bool {
+        self.receives_posted != self.receives_ended
+    }
+}
+
 impl Host {
     pub fn new(device: &Device, scenario: &Scenario) -> Self {
         let mut poller = device.poller_with(&scenario.poller()).unwrap();

@@ -13,10 +13,17 @@
 
 #![cfg(feature = "soft")]
 
+mod boundaries;
 mod checker;
+mod datagrams;
+mod disasters;
 mod host;
+mod interruptions;
+mod network;
+mod poison;
 mod random;
 mod scenario;
+mod script;
 mod target;
 mod work;
 mod world;

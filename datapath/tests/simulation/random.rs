@@ -8,14 +8,15 @@ use std::time::Duration;
 use spinverbs::softhca::{Fate, FaultKind, Faults, Mischief, PacketRule, QpFault};
 use spinverbs::{Receives, Status};
 
+use crate::disasters::DISASTERS;
 use crate::scenario::Scenario;
 use crate::work::Work;
 use crate::world::{PROCESS, World};
 
 const FAULTS_PER_SEED: u64 = 500;
 
-pub struct Storm {
-    pub world: World,
+struct Storm {
+    world: World,
     mischief: Mischief,
     /// The sides that make requests.
     sides: usize,
@@ -24,7 +25,7 @@ pub struct Storm {
 }
 
 impl Storm {
-    pub fn new(scenario: Scenario) -> Self {
+    fn new(scenario: Scenario) -> Self {
         let mut world = World::new(scenario);
         let dice = &mut world.dice;
         // Leaving kinds out lets the others meet more often.
@@ -43,22 +44,25 @@ impl Storm {
     }
 
     /// Injects `count` more faults, a few at a time, with some progress in between.
-    pub fn rage(&mut self, count: u64) {
+    fn rage(&mut self, count: u64) {
         let end = self.faults + count;
         while self.faults < end {
-            for _ in 0..self.world.dice.u64(1..=4).min(end - self.faults) {
-                self.faults += u64::from(self.strike());
-                for _ in 0..self.world.dice.u32(..24) {
-                    self.feed();
-                    self.world.turn();
-                }
-            }
+            (0..self.world.dice.u64(1..=4).min(end - self.faults)).for_each(|_| self.gust());
             self.await_progress();
         }
     }
 
+    /// One fault, and a little traffic.
+    fn gust(&mut self) {
+        self.faults += u64::from(self.strike());
+        for _ in 0..self.world.dice.u32(..24) {
+            self.feed();
+            self.world.turn();
+        }
+    }
+
     /// Ends the faults, and expects everything to finish.
-    pub fn abate(&mut self) {
+    fn abate(&mut self) {
         self.world.faults.iter().for_each(Faults::calm);
         self.world.settle();
     }
@@ -77,6 +81,7 @@ impl Storm {
             3 if world.scenario.qp.receives == Receives::Manual => {
                 world.connections[index].ends[side].receive_depth = Some(0);
             }
+            4 => world.faults[side].hold_events(Duration::from_millis(world.dice.u64(..20))),
             _ => return self.mischief.strike().is_some(),
         }
         true
@@ -130,7 +135,14 @@ fn setting(name: &str, default: u64) -> u64 {
 fn run(seed: u64, faults: u64) -> World {
     let mut storm = Storm::new(Scenario::random(seed));
     storm.world.case = format!("repeat it with SPINVERBS_SEED={seed}");
-    storm.rage(faults);
+    let has_disaster = storm.world.cards.len() == 2 && storm.world.dice.u8(..4) == 0;
+    if has_disaster {
+        storm.rage(faults / 2);
+        storm.gust();
+        let disaster = storm.world.dice.choice(DISASTERS).unwrap();
+        storm.world.suffer(disaster);
+    }
+    storm.rage(faults - storm.faults);
     storm.abate();
     storm.world
 }

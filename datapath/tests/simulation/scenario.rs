@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use spinverbs::softhca::{EngineOptions, Flaw, Options, VirtualClock};
+use spinverbs::softhca::{CommandOrder, EngineOptions, Flaw, Options, VirtualClock};
 use spinverbs::{DriverConfig, PollerConfig, QpConfig, Receives, Recovery, Signalling, Timeouts};
 
 use crate::work::{LONGEST, MAX_INLINE, MTU};
@@ -27,6 +27,9 @@ pub struct Scenario {
     /// For each card.
     pub flaws: [Option<Flaw>; 2],
     pub eager_fetch: bool,
+    pub command_order: CommandOrder,
+    /// For each host, the turns out of eight in which it polls.
+    pub diligence: [u8; 2],
 }
 
 impl Default for Scenario {
@@ -43,7 +46,7 @@ impl Default for Scenario {
             ..QpConfig::default()
         };
         let topology = Topology::TwoCards;
-        Self { seed: 0, topology, connections: 1, qp, flaws: [None; 2], eager_fetch: false }
+        Self { seed: 0, topology, connections: 1, qp, flaws: [None; 2], eager_fetch: false, command_order: CommandOrder::OldestFirst, diligence: [7; 2] }
     }
 }
 
@@ -79,6 +82,8 @@ impl Scenario {
             qp,
             flaws: [(); 2].map(|()| flaws.get(dice.usize(..24)).copied()),
             eager_fetch: dice.u8(..4) == 0,
+            command_order: dice.choice([CommandOrder::OldestFirst, CommandOrder::NewestFirst]).unwrap(),
+            diligence: [(); 2].map(|()| dice.choice([1, 4, 7, 7, 8]).unwrap()),
         }
     }
 
@@ -97,6 +102,7 @@ impl Scenario {
             clock: Some(clock.clone()),
             fault_seed: Some(self.seed.wrapping_mul(2) + index as u64),
             flaw: self.flaws[index],
+            command_order: self.command_order,
             engine: EngineOptions { eager_fetch: self.eager_fetch, ..EngineOptions::default() },
             ..Options::default()
         }

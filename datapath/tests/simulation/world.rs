@@ -180,7 +180,7 @@ impl World {
     /// Each host polls, most of the time, for a few completions.
     pub fn turn(&mut self) {
         for host in 0..self.hosts.len() {
-            if !self.hosts[host].is_paused && self.dice.u8(..8) != 0 {
+            if !self.hosts[host].is_paused && self.dice.u8(..8) < self.scenario.diligence[host] {
                 self.poll(host);
             }
         }
@@ -218,7 +218,7 @@ impl World {
     fn ask_for_report(&mut self, index: usize, side: usize) {
         let newest = self.connections[index].checkers[side].pending().next_back();
         if newest.is_some_and(|work| !work.is_signalled)
-            && self.scenario.qp.signalling != Signalling::LastOfBurst
+            && matches!(self.scenario.qp.signalling, Signalling::Every(2..))
             && self.room(index, side) != 0
         {
             let work = Work::new(Opcode::Write, 1, Form::Inline);
