@@ -56,6 +56,8 @@ pub(super) struct Healing {
     pub is_working: bool,
     /// It is being given up, and starts no further step.
     is_closing: bool,
+    /// Nobody else will stop it, so that is tried until firmware agrees.
+    is_abandoned: bool,
     /// It is on the poller's list of QPs that wait for something.
     is_listed: bool,
     /// No step starts before this time.
@@ -104,6 +106,7 @@ impl Healing {
             incident: None,
             is_working: false,
             is_closing: false,
+            is_abandoned: false,
             is_listed: false,
             not_before: Duration::ZERO,
             refusals: Backoff::default(),
@@ -264,20 +267,10 @@ impl Poller {
             return;
         }
         self.fail(qp, cause);
-        drop(self.spawn(async move |context| {
-            if wait_for_step(context, qp).await {
-                context
-                    .with(move |poller| poller.healing(qp).map(|healing| healing.is_working = true))
-                    .await;
-                // If firmware refuses, the device keeps the buffers, and a reset can try again.
-                let _ = transition::stop(context, qp, Status::Unknown).await;
-                context
-                    .with(move |poller| {
-                        poller.healing(qp).map(|healing| healing.is_working = false)
-                    })
-                    .await;
-            }
-        }));
+        if let Some(healing) = self.healing(qp) {
+            (healing.is_abandoned, healing.not_before) = (true, Duration::ZERO);
+        }
+        self.drive(qp);
     }
 
     /// Starts no further step for a QP, and tells its peer. False if that was so already.
@@ -339,8 +332,11 @@ impl Poller {
     /// Does whatever is due for a QP, and lists it if it then waits for anything but firmware.
     fn drive(&mut self, qp: Qp) {
         let now = self.pace.now;
-        let Some(healing) = self.healing(qp).filter(|healing| !healing.is_closing) else { return };
+        let Some(healing) = self.healing(qp) else { return };
         let may_start = !healing.is_working && now >= healing.not_before;
+        if healing.is_closing {
+            return self.wind_up(qp, may_start);
+        }
         match (healing.connection.is_some(), may_start) {
             (true, _) => self.drive_connection(qp, may_start),
             (false, true) if healing.incident.is_some() => self.heal_datagram_qp(qp),
@@ -358,6 +354,24 @@ impl Poller {
             && !std::mem::replace(&mut healing.is_listed, true)
         {
             self.waiting.push_back(qp);
+        }
+    }
+
+    /// Stops a QP that has been given up, unless the application is resetting it.
+    fn wind_up(&mut self, qp: Qp, may_start: bool) {
+        let Some(QueuePair { state, healing: Some(healing), .. }) = self.qps.get_mut(qp.0) else {
+            return;
+        };
+        if !healing.is_abandoned {
+            return;
+        }
+        if !std::mem::replace(&mut healing.is_listed, true) {
+            self.waiting.push_back(qp);
+        }
+        if may_start && matches!(state, QpState::Failed(_)) {
+            self.spawn_step(qp, async move |context| {
+                transition::stop(context, qp, Status::Unknown).await
+            });
         }
     }
 
