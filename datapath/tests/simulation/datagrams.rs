@@ -42,6 +42,12 @@ fn stream(
     };
     world.until(|world| {
         world.strays.drain(..).for_each(&mut judge);
+        // Most of what is sent to a QP that is down would only be lost.
+        if world.host(1).poller.state(ends[1].qp).unwrap() != QpState::Ready
+            && world.dice.u8(..32) != 0
+        {
+            return false;
+        }
         for _ in 0..world.dice.u64(..3).min(MESSAGES - posted) {
             let bytes = posted.to_le_bytes();
             let request = Request::send(&bytes).to(&destination).tag(posted);
@@ -50,7 +56,7 @@ fn stream(
                 posted += 1;
                 if posted == 1 {
                     // The link meets its peer, and would otherwise deliver a backlog all at once.
-                    world.run_for(Duration::from_millis(3));
+                    world.until(|world| world.strays.iter().any(|it| it.queue() == Queue::Receive));
                 }
                 if world.dice.u8(..32) == 0 {
                     strike(world, ends.each_ref().map(|end| end.number));
@@ -98,11 +104,13 @@ fn no_fault_doubles_a_datagram() {
             match faults.get(world.dice.usize(..4)) {
                 Some(&fault) => _ = world.faults[side].fail_qp(numbers[side], fault),
                 None => {
-                    _ = world.faults[side].on_commands(CommandRule::new(Mishap::Refuse).times(1).lasting(Duration::from_millis(1)))
+                    _ = world.faults[side].on_commands(
+                        CommandRule::new(Mishap::Refuse).times(1).lasting(Duration::from_millis(1)),
+                    )
                 }
             }
         });
         assert!(arrived.iter().all(|&number| statuses[number as usize] != Status::LocalProtection));
-        assert!(arrived.len() as u64 > MESSAGES / 8, "{}", arrived.len());
+        assert!(arrived.len() as u64 > MESSAGES / 2, "{}", arrived.len());
     }
 }

@@ -19,6 +19,7 @@ mod datagrams;
 mod disasters;
 mod host;
 mod interruptions;
+mod liar;
 mod network;
 mod poison;
 mod random;

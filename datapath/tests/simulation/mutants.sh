@@ -40,7 +40,7 @@ mutate 'the cut is one packet early' recovery/cut.rs "$executed" "${executed/<=/
 mutate 'the cut is one packet late' recovery/cut.rs \
     'match psns.contains(&expected) {' \
     'match psns.contains(&expected) && psns.end != expected + 1 { false if psns.end == expected + 1 => Progress::Executed,'
-mutate 'PSNs are reused' poller/transition.rs 'PSN_GAP: u64 = 16;' 'PSN_GAP: u64 = 0u64.wrapping_sub(4);'
+mutate 'PSNs are reused' poller/transition.rs 'PSN_GAP: u64 = 16;' 'PSN_GAP: u64 = (1 << 24) - 8;'
 mutate 'the drain is skipped' poller/healing/reliable.rs 'if !transition::drain(context, qp).await {' 'if false {'
 
 exit $((survivors != 0))

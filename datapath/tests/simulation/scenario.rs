@@ -26,6 +26,8 @@ pub struct Scenario {
     pub qp: QpConfig,
     /// For each card.
     pub flaws: [Option<Flaw>; 2],
+    /// Once it is open, the second card misreports the next PSN by this much.
+    pub cut_shift: Option<i32>,
     pub eager_fetch: bool,
     pub command_order: CommandOrder,
     /// For each host, the turns out of eight in which it polls.
@@ -46,7 +48,17 @@ impl Default for Scenario {
             ..QpConfig::default()
         };
         let topology = Topology::TwoCards;
-        Self { seed: 0, topology, connections: 1, qp, flaws: [None; 2], eager_fetch: false, command_order: CommandOrder::OldestFirst, diligence: [7; 2] }
+        Self {
+            seed: 0,
+            topology,
+            connections: 1,
+            qp,
+            flaws: [None; 2],
+            cut_shift: None,
+            eager_fetch: false,
+            command_order: CommandOrder::OldestFirst,
+            diligence: [7; 2],
+        }
     }
 }
 
@@ -81,8 +93,11 @@ impl Scenario {
             connections: dice.choice([1, 1, 2, 3]).unwrap(),
             qp,
             flaws: [(); 2].map(|()| flaws.get(dice.usize(..24)).copied()),
+            cut_shift: None,
             eager_fetch: dice.u8(..4) == 0,
-            command_order: dice.choice([CommandOrder::OldestFirst, CommandOrder::NewestFirst]).unwrap(),
+            command_order: dice
+                .choice([CommandOrder::OldestFirst, CommandOrder::NewestFirst])
+                .unwrap(),
             diligence: [(); 2].map(|()| dice.choice([1, 4, 7, 7, 8]).unwrap()),
         }
     }

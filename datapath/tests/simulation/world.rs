@@ -8,11 +8,13 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
 use fastrand::Rng;
+use spinverbs::pci::Function;
 use spinverbs::softhca::{Faults, QpFault, SoftHca, VirtualClock};
 use spinverbs::{Completion, Device, Event, Opcode, QpState, Queue, Signalling, Status};
 
 use crate::checker::{Checker, Ending};
 use crate::host::{End, Host, parts};
+use crate::liar::Liar;
 use crate::scenario::{DEADLINE, Scenario, Topology};
 use crate::target::Target;
 use crate::work::{Form, Work};
@@ -103,9 +105,19 @@ impl World {
     #[expect(unsafe_code, reason = "the simulation keeps the card, to fail it and open it again")]
     pub fn open(&mut self, card: usize) -> Device {
         let config = Scenario::driver(self.dice.u64(..));
+        let honest = self.cards[card].clone();
+        let liar = self
+            .scenario
+            .cut_shift
+            .filter(|_| card == 1)
+            .map(|shift| (Arc::new(Liar::new(honest.clone())), shift));
+        let function: Arc<dyn Function> = match &liar {
+            Some((liar, _)) => liar.clone(),
+            None => Arc::new(honest),
+        };
         // SAFETY: one device at a time drives the card, and nothing else changes its mappings.
-        let device =
-            unsafe { Device::attach(Arc::new(self.cards[card].clone()), &config) }.unwrap();
+        let device = unsafe { Device::attach(function, &config) }.unwrap();
+        liar.inspect(|(liar, shift)| liar.lie(*shift));
         self.faults[card].start_log();
         // What the start-up check did, if the card has been open before.
         self.faults[card].take_log();
