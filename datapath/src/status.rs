@@ -73,7 +73,7 @@ pub enum Status {
     RemoteOperation,
     /// The peer never answered. The request may have taken effect.
     RetriesExceeded,
-    /// The peer had no receive posted, however often it was asked.
+    /// The peer had no receive posted, however often it was asked. A late copy may yet find one.
     ReceiverNotReady,
     /// Only a QP fails with this: its peer stayed silent, or its recovery went on, past the deadline.
     PeerLost,
@@ -135,15 +135,15 @@ impl Status {
         )
     }
 
-    /// Whether it came from the peer's NAK, which acknowledges every earlier request.
+    /// Whether the peer has stopped at this request, so that neither it nor any behind it can run.
+    /// An RNR NAK stops nothing: a copy that is still on its way may find a receive.
     pub(crate) fn is_refusal(self) -> bool {
-        matches!(
-            self,
-            Self::RemoteInvalidRequest
-                | Self::RemoteAccess
-                | Self::RemoteOperation
-                | Self::ReceiverNotReady
-        )
+        matches!(self, Self::RemoteInvalidRequest | Self::RemoteAccess | Self::RemoteOperation)
+    }
+
+    /// Whether it came from the peer's NAK, which acknowledges every earlier request.
+    pub(crate) fn is_nak(self) -> bool {
+        self.is_refusal() || self == Self::ReceiverNotReady
     }
 }
 

@@ -113,7 +113,7 @@ impl Poller {
             return;
         };
         // Those before it were not signalled. A NAK acknowledges them; nothing else proves anything.
-        let has_acknowledged = status.is_refusal() && pair.first_unreported() == 0;
+        let has_acknowledged = status.is_nak() && pair.first_unreported() == 0;
         if has_acknowledged || !heals {
             let earlier = if has_acknowledged { Status::Success } else { Status::Unconfirmed };
             (0..std::mem::take(&mut index)).for_each(|_| self.end_oldest_send(qp, earlier, 0));
