@@ -142,7 +142,11 @@ impl Checker {
         let is_it = |record: &Record| record.work.matches(self.window, execution);
         let index = self.records.iter().rposition(is_it);
         let index = index.unwrap_or_else(|| panic!("nobody asked for {execution:?}"));
-        self.check_turn(index);
+        // A card that dies in mid-message logs the part only when it is closed.
+        let is_logged_late = self.excuses.disaster && !execution.is_whole;
+        if !is_logged_late {
+            self.check_turn(index);
+        }
         let record = &mut self.records[index];
         record.is_whole |= execution.is_whole;
         record.is_partial |= !execution.is_whole;
@@ -151,6 +155,8 @@ impl Checker {
         if execution.is_whole && (record.work.is_send() || record.work.immediate().is_some()) {
             self.undelivered.push_back(record.work);
         }
+        let record = &self.records[index];
+        assert!(record.status.is_none_or(|it| self.is_true(record, it)), "{record:?} was false");
     }
 
     /// Whether the request at `index` may run now.
@@ -231,6 +237,8 @@ impl Checker {
             Status::NotExecuted => is_behind_failure || excuses.disaster,
             Status::Interrupted => work.is_write() && (is_behind_failure || excuses.disaster),
             Status::LocalProtection => spend(&mut excuses.bad_requests),
+            // Only a connection that closes does not send the message again.
+            Status::RemoteOperation => work.is_send() && excuses.disaster,
             Status::Undeliverable => excuses.black_hole,
             _ if status.outcome() == Outcome::Unknown => {
                 excuses.disaster

@@ -62,7 +62,8 @@ impl World {
                     matches!(world.state(index, side), QpState::Failed(_) | QpState::Unconnected)
                 })
         });
-        assert!(self.clock.now() - began < DEADLINE + Duration::from_secs(3));
+        let took = self.clock.now() - began;
+        assert!(took < DEADLINE + Duration::from_secs(3), "it took {took:?} to close");
         self.faults.iter().for_each(Faults::calm);
         if self.hosts[1].has_failed {
             self.until(|world| world.connections.iter().all(|it| !it.ends[1].is_receiving()));

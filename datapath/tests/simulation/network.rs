@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use spinverbs::softhca::{Fate, PacketRule, QpFault, Traffic};
+use spinverbs::softhca::{Fate, Flaw, PacketRule, QpFault, Traffic};
 use spinverbs::{Opcode, Receives, Status};
 
 use crate::scenario::{DEADLINE, Scenario};
@@ -72,6 +72,31 @@ fn a_message_that_finds_no_receive_is_delivered_once_when_there_is_one() {
             }
         }
         assert_eq!(world.tally.recoveries != 0, rnr_retries.is_some());
+    }
+}
+
+#[test]
+fn a_late_copy_may_find_a_receive_after_the_retries_have_run_out() {
+    for flaw in [None, Some(Flaw::MovesInError)] {
+        let manual =
+            Scenario::with(|qp| (qp.receives, qp.rnr_retries) = (Receives::Manual, Some(0)));
+        let mut world = World::new(Scenario { flaws: [flaw; 2], ..manual });
+        world.connections[0].ends[1].receive_depth = Some(0);
+        world.recover_from("a late copy".into(), |world| {
+            let unheard = world.mistreat(1, Traffic::Datagrams, Fate::Drop);
+            let held = world.mistreat(1, Traffic::Requests, Fate::Hold);
+            world.post(0, 0, &[mixed()[5], mixed()[2]]);
+            world.until(|_| held.hits() == 2);
+            held.lift();
+            world.until_broken();
+            world.connections[0].ends[1].receive_depth = Some(1);
+            world.until(|world| world.connections[0].ends[1].is_receiving());
+            world.faults[1].release_packets();
+            world.turns(8);
+            unheard.lift();
+        });
+        let atomic = if flaw.is_some() { Status::Unknown } else { Status::ResultLost };
+        assert_eq!(world.statuses(2), [Status::Success, atomic]);
     }
 }
 

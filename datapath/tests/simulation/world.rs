@@ -324,7 +324,9 @@ impl Drop for World {
             println!("seed {} failed at {:?}: {case}\n{scenario:?}", scenario.seed, clock.now());
             for (index, side) in self.ends().take(8) {
                 let checker = self.connections[index].checkers[side].describe();
-                println!("end {index}.{side} is {:?}: {checker}", self.state(index, side));
+                let qp = self.connections[index].ends[side].qp;
+                let state = self.hosts.iter().find_map(|host| host.poller.state(qp).ok());
+                println!("end {index}.{side} is {state:?}: {checker}");
             }
         }
     }
