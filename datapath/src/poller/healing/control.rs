@@ -140,12 +140,15 @@ impl Poller {
             self.hear_from(from.poller_nonce);
         }
         let answer = match body {
-            Body::Ping | Body::Notice { .. } if !is_for_us => Some(Body::PollerGone),
+            Body::Ping | Body::Notice { .. } | Body::QpGone if !is_for_us => Some(Body::PollerGone),
             Body::Ping => Some(Body::Pong),
             Body::PollerGone if is_for_us => return self.lose_peer(from.poller_nonce),
             Body::QpGone | Body::Notice { .. } if is_for_us => self.take_qp_message(from, to, body),
             _ => None,
         };
+        if is_for_us && body == Body::QpGone {
+            self.peers.farewells.forget(|party| party == from);
+        }
         // A known peer may lie behind a gateway, and is answered the way that it is always reached.
         let stranger = || {
             let remote = Endpoint {

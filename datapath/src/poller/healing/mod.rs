@@ -7,6 +7,7 @@
 
 mod control;
 mod datagram;
+mod farewells;
 mod peers;
 mod reliable;
 

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::time::Duration;
 
+use super::farewells::Farewells;
 use crate::address::{ControlAddress, Destination, Endpoint};
 use crate::completion::Status;
 use crate::poller::{Event, Poller, Qp};
@@ -19,6 +20,7 @@ const QPS_SAMPLED: usize = 16;
 pub(in crate::poller) struct Peers {
     peers: BTreeMap<u64, Peer>,
     next_look: Duration,
+    pub(super) farewells: Farewells,
 }
 
 struct Peer {
@@ -70,9 +72,11 @@ impl Poller {
     /// Tells a QP's peer that the connection is over.
     pub(super) fn leave_peer(&mut self, qp: Qp) {
         self.send_to_peer_of(qp, Body::QpGone);
-        let Some(nonce) = self.connection(qp).map(|connection| connection.peer.poller_nonce) else {
-            return;
-        };
+        let Some(to) = self.connection(qp).map(|connection| connection.peer) else { return };
+        let (from, nonce) = (self.party(Some(qp)), to.poller_nonce);
+        if let Some(destination) = self.peers.destination(nonce) {
+            self.peers.farewells.add(destination, from, to, self.pace.now);
+        }
         if self
             .peers
             .peers
@@ -93,7 +97,7 @@ impl Poller {
 
     /// Ends all healing, without a word.
     pub(in crate::poller) fn forget_all_peers(&mut self) {
-        self.peers.peers.clear();
+        self.peers = Peers::default();
         for qp in self.qps.handles() {
             self.stop_healing(Qp(qp));
         }
@@ -120,6 +124,7 @@ impl Poller {
         for qp in self.peers.peers.remove(&nonce).into_iter().flat_map(|peer| peer.qps) {
             self.abandon(qp, Status::PeerClosed);
         }
+        self.peers.farewells.forget(|party| party.poller_nonce == nonce);
     }
 
     pub(in crate::poller) fn watch_peers(&mut self) {
@@ -129,6 +134,7 @@ impl Poller {
         self.peers.next_look =
             self.pace.now + Liveness::period(self.resources.config.suspect_after);
         self.post_control_receives();
+        self.repeat_farewells();
         let mut after = Bound::Unbounded;
         while let Some((&nonce, _)) = self.peers.peers.range((after, Bound::Unbounded)).next() {
             after = Bound::Excluded(nonce);
