@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use spinverbs::pci::Function;
-use spinverbs::softhca::{CommandRule, Cut, Failure, Faults, Mishap, QpFault};
+use spinverbs::softhca::{
+    CommandRule, Cut, Failure, Fate, Faults, Mishap, PacketRule, QpFault, Traffic,
+};
 use spinverbs::{QpState, Receives, Status};
 
 use crate::host::Host;
 use crate::interruptions::{COMMANDS, begin_recovery};
 use crate::scenario::{DEADLINE, Scenario};
 use crate::script::mixed;
-use crate::world::World;
+use crate::world::{LONGEST_STRIDE, World};
 
 /// Each strikes side 1, which must have a card of its own.
 #[derive(Clone, Copy, Debug)]
@@ -62,8 +64,11 @@ impl World {
                     matches!(world.state(index, side), QpState::Failed(_) | QpState::Unconnected)
                 })
         });
+        // A poller that slows down abruptly reads its clock again only after up to 512 polls.
+        let slowest = self.scenario.diligence.into_iter().min().unwrap();
+        let grace = Duration::from_secs(2) + 2 * 512 * LONGEST_STRIDE * 8 / slowest.into();
         let took = self.clock.now() - began;
-        assert!(took < DEADLINE + Duration::from_secs(3), "it took {took:?} to close");
+        assert!(took < DEADLINE + grace, "it took {took:?} to close");
         self.faults.iter().for_each(Faults::calm);
         if self.hosts[1].has_failed {
             self.until(|world| world.connections.iter().all(|it| !it.ends[1].is_receiving()));
@@ -74,7 +79,8 @@ impl World {
             assert_eq!(violations, []);
         }
         (0..2).for_each(|side| self.reset_qps(side));
-        self.run_for(Duration::from_millis(5));
+        // Enough for the slowest host to take what the resets have given back.
+        self.turns(500);
         assert!(self.checkers().all(|checker| checker.is_settled()), "a message is lost");
         self.connect();
     }
@@ -144,6 +150,18 @@ fn a_disaster_ends_every_request_truly_whenever_it_comes() {
             });
         }
         assert_ne!(world.count(Status::Unknown), 0);
+    }
+}
+
+#[test]
+fn an_idle_end_learns_of_a_reset_although_the_news_is_lost() {
+    let mut world = World::new(manual());
+    for lost_for in [20, 200, 5000].map(Duration::from_millis) {
+        let lost = PacketRule::new(Fate::Drop).only(Traffic::Datagrams).lasting(lost_for);
+        let lost = world.faults[0].on_packets(lost);
+        world.suffer(Disaster::QpReset);
+        assert_ne!(lost.hits(), 0);
+        assert_eq!(world.tally.closures, [Status::PeerClosed]);
     }
 }
 

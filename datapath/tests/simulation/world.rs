@@ -22,7 +22,7 @@ use crate::work::{Form, Work};
 const STEP: Duration = Duration::from_micros(1);
 /// After this many turns in which nothing happens, the clock moves in ever longer strides.
 const QUIET_TURNS: u32 = 16;
-const LONGEST_STRIDE: Duration = Duration::from_millis(1);
+pub const LONGEST_STRIDE: Duration = Duration::from_millis(1);
 
 /// Every world reads it, so a test that writes it has the process's descriptors to itself.
 pub static PROCESS: RwLock<()> = RwLock::new(());
