@@ -104,6 +104,20 @@ fn a_card_with_less_evidence_leaves_more_unknown_and_doubles_nothing() {
 }
 
 #[test]
+fn completions_that_nobody_has_polled_count_towards_the_cut() {
+    let mut world = World::new(Scenario::default());
+    for (sides, boundary) in
+        SIDES.into_iter().flat_map(|it| (0..=packets(&mixed())).map(move |at| (it, at)))
+    {
+        world.recover_from(format!("{sides:?} do not poll, stop after {boundary}"), |world| {
+            world.fail_qp(0, 1, error_after(boundary));
+            world.post_mixed(&[0, 1]);
+            sides.iter().for_each(|&side| world.hosts[side].neglect = Some(200));
+        });
+    }
+}
+
+#[test]
 fn the_cut_holds_where_psns_wrap() {
     let count = packets(&mixed());
     // The wrap falls among the first requests, in the gap between the epochs, and in the replay.

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use spinverbs::{
-    Access, Buffer, Device, Domain, Payload, Poller, Qp, QpConfig, Receives, RemoteWindow, Window,
+    Access, Buffer, Completion, Device, Domain, Payload, Poller, Qp, QpConfig, Receives,
+    RemoteWindow, Window,
 };
 
 use crate::scenario::Scenario;
@@ -19,6 +20,9 @@ pub struct Host {
     pub poller: Poller,
     domain: Domain,
     pub is_paused: bool,
+    /// The turns for which it only advances, and leaves its completions where they are. It stays at
+    /// zero until the host has caught up.
+    pub neglect: Option<u32>,
     pub has_failed: bool,
 }
 
@@ -44,7 +48,7 @@ impl Host {
         let mut poller = device.poller_with(&scenario.poller()).unwrap();
         let domain = poller.create_domain().unwrap();
         let quarantine = VecDeque::with_capacity(2 * QUARANTINE);
-        Self { quarantine, poller, domain, is_paused: false, has_failed: false }
+        Self { quarantine, poller, domain, is_paused: false, neglect: None, has_failed: false }
     }
 
     pub fn create_end(&mut self, config: &QpConfig) -> End {
@@ -79,6 +83,22 @@ impl Host {
         }
         let mut burst = self.poller.burst(qp).unwrap();
         requests.into_iter().for_each(|request| burst.post(request).unwrap());
+    }
+
+    /// Takes up to `most` completions, by one call or the other.
+    pub fn poll(&mut self, most: usize, in_batch: bool) -> Vec<Completion> {
+        let mut completions = Vec::new();
+        if let Some(turns @ 1..) = &mut self.neglect {
+            *turns -= 1;
+            self.poller.advance();
+            return completions;
+        }
+        match in_batch {
+            true => _ = self.poller.poll_batch(most, |done| completions.push(done)),
+            false => completions.extend(std::iter::from_fn(|| self.poller.poll()).take(most)),
+        }
+        self.neglect.take_if(|_| completions.len() < most);
+        completions
     }
 
     pub fn post_receives(&mut self, end: &mut End) {

@@ -82,6 +82,7 @@ impl Storm {
                 world.connections[index].ends[side].receive_depth = Some(0);
             }
             4 => world.faults[side].hold_events(Duration::from_millis(world.dice.u64(..20))),
+            5 => world.host(side).neglect = Some(world.dice.u32(..100)),
             _ => return self.mischief.strike().is_some(),
         }
         true

@@ -167,6 +167,8 @@ impl World {
     pub fn room(&self, index: usize, side: usize) -> usize {
         let pending = self.connections[index].checkers[side].pending().count();
         match self.state(index, side) {
+            // Its buffers may all be in completions that it has not taken.
+            _ if self.hosts[side % self.hosts.len()].neglect.is_some() => 0,
             QpState::Ready | QpState::Recovering => self.scenario.qp.send_depth as usize - pending,
             _ => 0,
         }
@@ -243,12 +245,7 @@ impl World {
     }
 
     fn poll(&mut self, host: usize) {
-        let (mut completions, most) = (Vec::new(), self.dice.usize(1..=16));
-        let poller = &mut self.hosts[host].poller;
-        match self.dice.bool() {
-            true => _ = poller.poll_batch(most, |done| completions.push(done)),
-            false => completions.extend(std::iter::from_fn(|| poller.poll()).take(most)),
-        }
+        let completions = self.hosts[host].poll(self.dice.usize(1..=16), self.dice.bool());
         let card = host % self.cards.len();
         self.read_log(card);
         completions.into_iter().for_each(|done| self.judge(host, done));
