@@ -76,10 +76,11 @@ fn cut(pending: &Pending, report: &Report) -> Result<Vec<Fate>, Contradiction> {
     };
     // A READ whose window is revoked as it is answered is refused after its PSNs have been passed.
     // The refusal may then be its own, so nobody is blamed, and the replay shows whose it was.
-    // Without the expected PSN it could be anybody's.
-    let mut refusal = report.refusal.filter(|_| report.expected_psn.is_some());
+    // It may also belong to any request whose progress is unknown.
+    let mut refusal = report.refusal;
     let decide = |(request, progress): (&Posted, Progress)| {
-        if request.opcode == Opcode::Read && progress == Progress::Executed {
+        let was_answered = request.opcode == Opcode::Read && progress == Progress::Executed;
+        if was_answered || progress == Progress::Unknown {
             refusal = None;
         }
         let may_repeat = report.received.is_some() && pending.repeatable_writes;

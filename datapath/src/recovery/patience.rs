@@ -29,7 +29,7 @@ impl Backoff {
 pub(crate) struct Round {
     /// Since the round before, some request has ended, or none is pending.
     pub has_progressed: bool,
-    /// What the oldest request's own CQE said.
+    /// What a request's own CQE said, or else that the peer refused one.
     pub failure: Option<Status>,
     /// The peer has been heard from all along.
     pub link_worked: bool,

@@ -197,7 +197,8 @@ impl Poller {
                 != sq.ended()
                 || fates.first().is_none_or(has_ended),
             // Any request in flight may be named when the retries run out, but it is the oldest that is stuck.
-            failure: requests.iter().find_map(|request| request.failure),
+            failure: (requests.iter().find_map(|request| request.failure))
+                .or(report.refusal.map(|_| Status::RemoteInvalidRequest)),
             link_worked: !std::mem::take(&mut connection.was_suspected),
         };
         match (connection.patience.judge(round, self.pace.now), fates.first_mut()) {
@@ -208,6 +209,9 @@ impl Poller {
             (delay, _) => connection.replay_delay = delay.unwrap_or_default(),
         }
         connection.handshake.finish_cut();
+        // Two ends that refuse each other hear no answers, so only a request on its own can be judged.
+        sq.holding.goes_alone =
+            (report.refusal.is_some() && !round.has_progressed).then(|| sq.ended());
         let first = sq.ledger.retired();
         sq.withdraw(|number, held| {
             (held.fate, held.detail) =

@@ -33,6 +33,8 @@ pub(in crate::poller) struct Held {
 #[derive(Default)]
 pub(in crate::poller) struct Holding {
     pub is_on: bool,
+    /// Nothing is replayed behind this request, by the count of those before it, until it has ended.
+    pub goes_alone: Option<u64>,
     pub requests: VecDeque<Held>,
 }
 
@@ -119,6 +121,7 @@ impl SendQueue {
     pub fn replay(&mut self, doorbell: &mut Doorbell) {
         let first = self.ledger.posted();
         while !self.is_out_of_psns()
+            && (self.ledger.is_empty() || self.holding.goes_alone != Some(self.ended()))
             && let Some(held) =
                 self.holding.requests.pop_front_if(|held| !matches!(held.fate, Fate::Ends(_)))
         {
