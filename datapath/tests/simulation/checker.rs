@@ -12,7 +12,7 @@ use spinverbs::softhca::Execution;
 use spinverbs::{Completion, Evidence, Opcode, Outcome, Recovery, RemoteWindow, Status};
 
 use crate::target::Target;
-use crate::work::{Form, Poison, WINDOW_LEN, Work};
+use crate::work::{Form, WINDOW_LEN, Work};
 
 /// The ended requests that are remembered. An older one that runs again matches nothing.
 const HISTORY: usize = 32;
@@ -75,7 +75,7 @@ pub struct Checker {
     follows: u64,
     /// Executed, and not yet seen by the receiving application.
     undelivered: VecDeque<Work>,
-    has_overlong_sends: bool,
+    has_poisoned_messages: bool,
 }
 
 impl Checker {
@@ -91,7 +91,7 @@ impl Checker {
             ended: 0,
             follows: 0,
             undelivered: VecDeque::with_capacity(2 * HISTORY),
-            has_overlong_sends: false,
+            has_poisoned_messages: false,
         }
     }
 
@@ -123,7 +123,7 @@ impl Checker {
         if is_swap(&work) && !self.pending().any(is_swap) {
             self.target.iter_mut().for_each(|target| target.prime(&work));
         }
-        self.has_overlong_sends |= work.poison == Some(Poison::LongerThanReceive);
+        self.has_poisoned_messages |= work.poison.is_some() && work.takes_receive();
         self.posted += 1;
         self.records.push_back(Record {
             work,
@@ -152,7 +152,7 @@ impl Checker {
         record.is_partial |= !execution.is_whole;
         let target = self.target.as_mut().expect("a restarted peer has run an old request");
         record.found = target.apply(&record.work, execution);
-        if execution.is_whole && (record.work.is_send() || record.work.immediate().is_some()) {
+        if execution.is_whole && record.work.takes_receive() {
             self.undelivered.push_back(record.work);
         }
         let record = &self.records[index];
@@ -239,7 +239,9 @@ impl Checker {
             Status::LocalProtection => spend(&mut excuses.bad_requests),
             // Only a connection that closes does not send the message again.
             Status::RemoteOperation => work.is_send() && excuses.disaster,
-            Status::Undeliverable => excuses.black_hole,
+            Status::Undeliverable => {
+                excuses.black_hole || (work.poison.is_some() && self.evidence != Evidence::Exact)
+            }
             _ if status.outcome() == Outcome::Unknown => {
                 excuses.disaster
                     || match self.evidence {
@@ -257,9 +259,8 @@ impl Checker {
         let is_excused = match got.status() {
             Status::Success => return self.delivered(got),
             Status::LocalProtection => spend(&mut self.excuses.bad_receives),
-            Status::LocalLength => self.has_overlong_sends,
-            // A WRITE with an immediate value that is refused may take a receive with it.
-            Status::LocalAccess => self.records.iter().any(|it| it.work.poison.is_some()),
+            // Each attempt may fail one, and it can take several to learn whom to blame.
+            Status::LocalLength | Status::LocalAccess => self.has_poisoned_messages,
             _ => self.excuses.disaster,
         };
         assert!(is_excused, "a receive has failed without a cause: {got:?}");

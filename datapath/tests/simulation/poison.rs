@@ -3,7 +3,7 @@
 use spinverbs::softhca::{Fate, Flaw, QpFault, Traffic};
 use spinverbs::{Receives, Recovery, Signalling, Status};
 
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Topology};
 use crate::script::mixed;
 use crate::work::Work;
 use crate::world::World;
@@ -89,6 +89,28 @@ fn poison_doubles_nothing_on_a_card_with_less_evidence() {
                 for loses_nak in [false, true] {
                     attempt(&mut world, &works, loses_nak);
                     assert_ne!(world.statuses(works.len())[place], Status::Success);
+                }
+            }
+        }
+    }
+}
+
+/// Each end's QP stops at the other's poison, and so may never hear an answer to its own.
+#[test]
+fn poison_in_both_directions_at_once_does_not_go_round_for_ever() {
+    for topology in [Topology::TwoCards, Topology::OnePoller] {
+        for flaw in [None, Some(Flaw::MovesInError), Some(Flaw::PassesUndelivered)] {
+            let usual = Scenario { diligence: [8; 2], ..Scenario::default() };
+            let mut world = World::new(Scenario { topology, flaws: [flaw; 2], ..usual });
+            for poisoned in mixed().into_iter().flat_map(Work::poisons) {
+                for works in [&[poisoned][..], &[mixed()[3], poisoned]] {
+                    world.recover_from(format!("{works:?}"), |world| {
+                        (0..2).for_each(|side| world.post(0, side, works));
+                    });
+                    if flaw.is_none() {
+                        let status = poisoned.poison.unwrap().status();
+                        assert_fails_at(&world, works.len() - 1, works.len(), status);
+                    }
                 }
             }
         }

@@ -122,6 +122,10 @@ impl Work {
         matches!(self.opcode, Opcode::FetchAdd | Opcode::CompareSwap)
     }
 
+    pub fn takes_receive(&self) -> bool {
+        self.is_send() || self.immediate().is_some()
+    }
+
     /// Nothing tells two of these apart, so only one may be pending.
     pub fn is_blank(&self) -> bool {
         self.opcode == Opcode::Send && self.len == 0
