@@ -134,7 +134,13 @@ impl<'a> Loopback<'a> {
 
         self.post(Request::send(&[INK]))?;
         let watch_end = self.hca.now() + WATCH;
-        self.wait(|this| this.receives.len() == RECEIVES && this.hca.now() >= watch_end)?;
+        if self
+            .wait(|this| this.receives.len() == RECEIVES && this.hca.now() >= watch_end)
+            .is_none()
+        {
+            // The loopback has worked, so this is a receive that was neither completed nor flushed.
+            return Some(Evidence::None);
+        }
         let is_frozen = self.packets_passed()? == passed;
 
         let mut memory = [0; WRITE_LEN];

@@ -225,14 +225,14 @@ impl Poller {
             return;
         }
         // An event has no epoch: it may be older than the QP's last reset, so firmware is asked.
+        // Its answer is as stale if the QP has been reset by the time that it comes.
+        let Ok(resets) = self.queue_pair(qp).map(|pair| pair.setup.resets) else { return };
         drop(self.spawn(async move |context| {
             let status = context.commands().query_qp(number).await;
-            let confirm = move |poller: &mut Poller| match poller
-                .queue_pair(qp)
-                .is_ok_and(|pair| pair.healing.is_some())
-            {
-                true => poller.absorb_confirmed_event(qp, cause),
-                false => poller.fail(qp, cause),
+            let confirm = move |poller: &mut Poller| match poller.queue_pair(qp) {
+                Ok(pair) if pair.setup.resets != resets => {}
+                Ok(pair) if pair.healing.is_some() => poller.absorb_confirmed_event(qp, cause),
+                _ => poller.fail(qp, cause),
             };
             if status.is_ok_and(|status| status.state == mlx5::qp::state::ERR) {
                 context.with(confirm).await;

@@ -133,6 +133,7 @@ pub(super) struct Setup {
     pub is_busy: bool,
     /// Whether the device has it in the reset state, which it cannot be stopped from.
     pub is_in_reset: bool,
+    pub resets: u64,
     /// Tells this life of the QP from the one before its last reset.
     pub nonce: u64,
     /// The requests and receives that had succeeded when heartbeats last looked, and when that was.
@@ -182,6 +183,7 @@ impl QueuePair {
             first_psn: sq.next_psn() as u32,
             is_busy: true,
             is_in_reset: true,
+            resets: 0,
             nonce: 0,
             last_look: Default::default(),
             _memory: memory,

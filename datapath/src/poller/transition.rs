@@ -137,6 +137,7 @@ pub(super) async fn reset_queues(
         poller.empty_cq_of(qp);
         let pair = poller.queue_pair_mut(qp)?;
         withdraw(pair);
+        pair.setup.resets += 1;
         pair.sq.restart();
         pair.rq.restart();
         pair.healing.iter_mut().for_each(|healing| healing.note_reset());

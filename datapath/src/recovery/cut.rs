@@ -16,6 +16,15 @@ pub(crate) struct Posted {
     pub failure: Option<Status>,
 }
 
+impl Posted {
+    /// A READ or an atomic can also be refused when it is repeated, after it has executed.
+    fn was_refused_outright(&self) -> bool {
+        let is_refused =
+            matches!(self.failure, Some(Status::RemoteAccess | Status::RemoteInvalidRequest));
+        is_refused && self.opcode != Opcode::Read && !self.opcode.is_atomic()
+    }
+}
+
 /// One end's side of the cut.
 pub(crate) struct Pending<'a> {
     /// Oldest first, with no gap in their PSNs.
@@ -130,9 +139,12 @@ fn by_sequence(
 ) -> Result<Vec<Progress>, Contradiction> {
     let oldest = pending.requests.first().map_or(pending.next_psn, |request| request.psns.start);
     let expected = oldest + u64::from(Psn::new(expected).since(Psn::new(oldest as u32)));
-    let executed = pending.requests.iter().filter(|request| request.psns.end <= expected);
-    let delivered = executed.filter(|request| request.opcode.uses_receive()).count() as u32;
-    if expected > pending.next_psn || pending.delivered.wrapping_add(delivered) != received {
+    let mut executed = pending.requests.iter().filter(|request| request.psns.end <= expected);
+    let delivered = executed.clone().filter(|request| request.opcode.uses_receive()).count() as u32;
+    if expected > pending.next_psn
+        || pending.delivered.wrapping_add(delivered) != received
+        || executed.any(Posted::was_refused_outright)
+    {
         return Err(Contradiction);
     }
     let progress = |Posted { psns, .. }: &Posted| match psns.contains(&expected) {

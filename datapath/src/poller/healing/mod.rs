@@ -234,8 +234,8 @@ impl Poller {
         {
             healing.errors.is_stopped = true;
             self.absorb_refusal(qp, cause, None);
-            self.healing(qp).into_iter().for_each(|healing| healing.count_commands(1));
         }
+        self.healing(qp).into_iter().for_each(|healing| healing.count_commands(1));
     }
 
     /// The application has been given a failed request. What is held behind it will not run.
@@ -419,13 +419,13 @@ impl Poller {
         }));
     }
 
-    /// Lets a QP send again, and tells the application.
+    /// Lets a QP send again, and tells the application, unless it has been given up meanwhile.
     fn finish_incident(&mut self, qp: Qp) {
         let Some(QueuePair { healing: Some(healing), state, .. }) = self.qps.get_mut(qp.0) else {
             return;
         };
         let Some(Incident { began, cause, queue, tag, firmware_commands }) =
-            healing.incident.take()
+            healing.incident.take_if(|_| !healing.is_closing)
         else {
             return;
         };

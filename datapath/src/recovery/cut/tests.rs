@@ -64,6 +64,15 @@ fn a_report_that_cannot_be_true_is_a_contradiction() {
 }
 
 #[test]
+fn a_write_that_was_refused_and_is_said_to_have_executed_is_a_contradiction() {
+    for (opcode, fate) in [(Write, Err(Contradiction)), (FetchAdd, Ok(Ends(Status::ResultLost)))] {
+        let mut requests = posted(&[(opcode, 1)]);
+        requests[0].failure = Some(Status::RemoteAccess);
+        assert_eq!(fates_with(&requests, report(Some(1), 0), false).map(|fates| fates[0]), fate);
+    }
+}
+
+#[test]
 fn poison_fails_whether_its_nak_arrived_or_not() {
     let mut requests = posted(&[(Send, 1), (Write, 2), (Send, 1)]);
     let refused = [SUCCESS, Ends(Status::RemoteAccess), Replay];
