@@ -7,6 +7,7 @@
 
 mod control;
 mod datagram;
+mod errors;
 mod farewells;
 mod peers;
 mod reliable;
@@ -15,6 +16,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub(super) use self::control::Control;
+use self::errors::Errors;
 pub(super) use self::peers::Peers;
 use self::reliable::Connection;
 use super::config::Recovery;
@@ -24,7 +26,7 @@ use super::transition;
 use super::{Event, Poller, Qp, QpState};
 use crate::completion::{Queue, Status};
 use crate::error::Error;
-use crate::recovery::{Backoff, Fate, Refusal};
+use crate::recovery::Backoff;
 
 /// The recovering QPs that one round of housekeeping looks at.
 const QPS_PER_ROUND: usize = 32;
@@ -70,22 +72,6 @@ pub(super) struct Healing {
     unseen_failures: u32,
 }
 
-/// What the device has reported since the QP last worked.
-#[derive(Default)]
-struct Errors {
-    /// The first request that failed: its number, its status and its syndromes.
-    blamed: Option<(u64, Status, u64)>,
-    /// The number after that of the last request that was reported.
-    sends_reported: u64,
-    receives_flushed: u64,
-    receives_failed: u64,
-    /// As a receive's CQE gave it, and as an event did.
-    refusal: Option<Refusal>,
-    hearsay: Option<Refusal>,
-    /// A query has shown that the device has stopped the QP itself.
-    is_stopped: bool,
-}
-
 /// What the application will be told.
 struct Incident {
     began: Duration,
@@ -115,14 +101,6 @@ impl Healing {
         })
     }
 
-    fn failure_of(&self, number: u64) -> Option<Status> {
-        self.errors.blamed.filter(|blamed| blamed.0 == number).map(|blamed| blamed.1)
-    }
-
-    fn syndromes_of(&self, number: u64) -> u64 {
-        self.errors.blamed.filter(|blamed| blamed.0 == number).map_or(0, |blamed| blamed.2)
-    }
-
     fn count_commands(&mut self, count: u32) {
         if let Some(incident) = &mut self.incident {
             incident.firmware_commands += count;
@@ -138,106 +116,7 @@ impl Healing {
     }
 }
 
-impl QueuePair {
-    /// Whether the device has reported all that it must report of a stopped QP. Requests after the
-    /// last signalled one may have succeeded in silence.
-    pub(super) fn is_drained(&self) -> bool {
-        let errors = self.healing.as_ref().map(|healing| &healing.errors);
-        let (sends, receives) =
-            errors.map_or((0, 0), |errors| (errors.sends_reported, errors.receives_flushed));
-        self.rq.ring.ledger.len() <= receives && !self.sq.awaits_report_from(sends)
-    }
-
-    /// The first request that the device has not reported, by its place in the ledger.
-    pub(super) fn first_unreported(&self) -> u64 {
-        let reported = self.healing.as_ref().map_or(0, |healing| healing.errors.sends_reported);
-        reported.saturating_sub(self.sq.ledger.retired())
-    }
-
-    /// Takes the requests of a QP that will not resume back from the device, and settles them all.
-    pub(super) fn give_up(&mut self, unconfirmed: Status) {
-        let healing = self.healing.take();
-        let failure = |number| {
-            healing
-                .as_ref()?
-                .errors
-                .blamed
-                .filter(|blamed| blamed.0 == number && blamed.1.is_refusal())
-        };
-        self.sq.withdraw(|number, held| {
-            (held.fate, held.detail) = failure(number)
-                .map_or((Fate::Ends(unconfirmed), 0), |blamed| (Fate::Ends(blamed.1), blamed.2));
-        });
-        self.sq.holding.requests.iter_mut().for_each(|held| held.abandon());
-        self.rq.withdraw();
-    }
-}
-
 impl Poller {
-    /// Keeps the error CQE of the request at `index` of the ledger from the application.
-    pub(super) fn absorb_send_error(&mut self, qp: Qp, index: u64, status: Status, detail: u64) {
-        let Some(QueuePair { sq, healing: Some(healing), .. }) = self.qps.get_mut(qp.0) else {
-            return;
-        };
-        let (number, tag) =
-            (sq.ledger.retired() + index, sq.ledger.get(index).map(|entry| entry.tag));
-        healing.errors.sends_reported = number + 1;
-        if status.is_cause() {
-            healing.errors.blamed.get_or_insert((number, status, detail));
-        }
-        self.begin_incident(qp, status, Some(Queue::Send), tag);
-    }
-
-    /// Notes the error CQE of a receive. One that was only flushed stays in the ledger.
-    pub(super) fn absorb_receive_error(&mut self, qp: Qp, status: Status, tag: Option<u64>) {
-        let Some(healing) = self.healing(qp) else { return };
-        let errors = &mut healing.errors;
-        *if status.is_cause() {
-            &mut errors.receives_failed
-        } else {
-            &mut errors.receives_flushed
-        } += 1;
-        // The rest of a flush says nothing new.
-        if status.is_cause() || errors.receives_flushed == 1 {
-            self.absorb_refusal(qp, status, tag);
-        }
-    }
-
-    /// Notes that this end's responder has stopped the QP, or found it stopped.
-    pub(super) fn absorb_refusal(&mut self, qp: Qp, status: Status, tag: Option<u64>) {
-        let Some(healing) = self.healing(qp) else { return };
-        let Errors { refusal, hearsay, .. } = &mut healing.errors;
-        let known = if tag.is_some() { refusal } else { hearsay };
-        *known = known.or(match status {
-            Status::LocalAccess => Some(Refusal::Access),
-            Status::LocalLength | Status::RemoteInvalidRequest => Some(Refusal::InvalidRequest),
-            _ => None,
-        });
-        self.begin_incident(qp, status, Some(Queue::Receive), tag);
-    }
-
-    /// Takes an event for a QP that is already recovering. False if firmware must confirm it first.
-    pub(super) fn absorb_event(&mut self, qp: Qp, cause: Status) -> bool {
-        let Some(Healing { connection, incident: Some(_), .. }) = self.healing(qp) else {
-            return false;
-        };
-        if connection.as_ref().is_none_or(|connection| connection.handshake.is_stopping()) {
-            self.absorb_refusal(qp, cause, None);
-        }
-        true
-    }
-
-    /// Takes an event that a query has confirmed, which also spares the command that stops the QP.
-    pub(super) fn absorb_confirmed_event(&mut self, qp: Qp, cause: Status) {
-        if !self.absorb_event(qp, cause)
-            && let Some(healing) = self.healing(qp)
-        {
-            healing.errors.is_stopped = true;
-            self.absorb_refusal(qp, cause, None);
-        }
-        self.healing(qp).into_iter().for_each(|healing| healing.count_commands(1));
-    }
-
     /// The application has been given a failed request. What is held behind it will not run.
     #[cold]
     pub(super) fn note_failure_seen(&mut self, qp: Qp) {
