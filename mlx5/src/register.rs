@@ -21,7 +21,7 @@ layout! {
 
 layout! {
     /// The time-outs that firmware suggests, each a `default_timeout`, or zero for none.
-    suggested_timeouts: 0x400c bytes, linux("mlx5_init_seg") {
+    suggested_timeouts: 0x2010 bytes, linux("mlx5_init_seg") {
         CMD_EXEC_TO: bits(0xff8, 31, 0),
         CMD_Q_INIT_TO: bits(0xffc, 31, 0),
     }
