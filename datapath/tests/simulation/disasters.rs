@@ -166,6 +166,22 @@ fn an_idle_end_learns_of_a_reset_although_the_news_is_lost() {
 }
 
 #[test]
+fn a_card_that_leaves_the_bus_gives_every_request_and_receive_back() {
+    for turns in [0, 2, 8, 24] {
+        let mut world = World::new(manual());
+        begin_recovery(&mut world);
+        world.turns(turns);
+        world.excuse_disaster();
+        world.cards[1].fail(Failure::OffBus);
+        world.until(|world| {
+            world.checkers().all(|checker| checker.is_settled())
+                && world.connections[0].ends.iter().all(|end| !end.is_receiving())
+        });
+        assert_eq!(world.tally.closures, [Status::DeviceFailed, Status::PeerLost]);
+    }
+}
+
+#[test]
 fn a_command_that_hangs_kills_the_device_which_can_be_opened_again() {
     let mut world = World::new(manual());
     for command in COMMANDS {

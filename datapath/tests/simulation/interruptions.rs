@@ -39,7 +39,10 @@ fn turns_to_recover(world: &mut World) -> u32 {
 
 #[test]
 fn a_second_fault_may_come_at_any_turn_of_a_recovery_or_its_replay() {
-    let faults: [fn(&mut World, usize); 5] = [
+    let faults: [fn(&mut World, usize); 8] = [
+        |world, side| world.fail_control_qp(side, QpFault::ERROR),
+        |world, side| world.fail_control_qp(side, QpFault::BadRequest),
+        |world, side| world.fail_control_qp(side, QpFault::BadReceive),
         |world, side| world.fail_qp(0, side, QpFault::ERROR),
         |world, side| {
             world.fail_qp(0, side, QpFault::Error { after_packets: 0, with_event: false })

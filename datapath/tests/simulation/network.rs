@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use spinverbs::softhca::{Fate, Flaw, PacketRule, QpFault, Traffic};
-use spinverbs::{Opcode, Receives, Status};
+use spinverbs::softhca::{Cut, Fate, Flaw, PacketRule, QpFault, Traffic};
+use spinverbs::{Opcode, Receives, Recovery, Status};
 
 use crate::scenario::{DEADLINE, Scenario};
 use crate::script::{SIDES, mixed, packets};
@@ -192,6 +192,20 @@ fn a_peer_that_pauses_is_suspected_and_loses_nothing() {
             assert_eq!(world.tally.suspicions, suspicions + 1);
         });
     }
+}
+
+#[test]
+fn with_no_deadline_a_partition_loses_nothing() {
+    let patient = Some(Recovery { deadline: None, ..Recovery::default() });
+    let mut world = World::new(Scenario::with(|qp| qp.recovery = patient));
+    world.recover_from("longer than the default deadline".into(), |world| {
+        world.post_mixed(&[0, 1]);
+        world.turns(1);
+        world.faults[1].cut_link(Cut::Silent, Duration::MAX);
+        world.fail_qp(0, 0, QpFault::ERROR);
+        (0..4).for_each(|_| world.run_for(DEADLINE));
+        world.faults[1].mend_link();
+    });
 }
 
 #[test]

@@ -83,6 +83,11 @@ impl Storm {
             }
             4 => world.faults[side].hold_events(Duration::from_millis(world.dice.u64(..20))),
             5 => world.host(side).neglect = Some(world.dice.u32(..100)),
+            6 => {
+                let error = QpFault::Error { after_packets: 0, with_event: world.dice.bool() };
+                let fault = world.dice.choice([error, QpFault::BadRequest, QpFault::BadReceive]);
+                world.fail_control_qp(side, fault.unwrap());
+            }
             _ => return self.mischief.strike().is_some(),
         }
         true

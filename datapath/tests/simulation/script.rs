@@ -1,7 +1,7 @@
 //! What the directed tests share: a short mixed sequence, and ways to play it.
 
-use spinverbs::softhca::{Armed, Fate, PacketRule, Traffic};
-use spinverbs::{Opcode, Status};
+use spinverbs::softhca::{Armed, Fate, PacketRule, QpFault, Traffic};
+use spinverbs::{Opcode, QpState, Status};
 
 use crate::work::{Form, LONGEST, MTU, Work};
 use crate::world::World;
@@ -46,10 +46,17 @@ impl World {
         self.faults[side].on_packets(PacketRule::new(fate).only(traffic))
     }
 
+    /// Strikes the datagram QP that carries a side's notices and heartbeats.
+    pub fn fail_control_qp(&mut self, side: usize, fault: QpFault) {
+        let qp = self.connections[0].ends[side].qp;
+        let control = self.host(side).poller.endpoint(qp).unwrap().control.unwrap();
+        assert!(self.faults[side].fail_qp(control.qp_number, fault));
+    }
+
     /// Runs until some end has begun to recover.
     pub fn until_broken(&mut self) {
         let is_broken = |world: &mut Self| {
-            world.ends().any(|(index, side)| world.state(index, side) != spinverbs::QpState::Ready)
+            world.ends().any(|(index, side)| world.state(index, side) != QpState::Ready)
         };
         self.until(is_broken);
     }
