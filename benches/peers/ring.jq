@@ -50,6 +50,7 @@ def cases($contender): map(select(.contender == $contender and .round == 1).case
   "- The programs are `cargo bench --bench ring_cost`, `benches/peers/libmlx5_cost.c` (the installed library at its fastest",
   "  settings) and `benches/peers/ring_floor.c` (one queue, no error handling, no buffer ownership).",
   "- Every request gets its own CQE, written outside the timed spans. `x1` rings the doorbell for each request, `x32` for 32.",
+  "- spinverbs goes through its public, safe API and keeps its ledger for recovery. The software HCA writes its CQEs.",
   "- The programs took turns on core \($core) for \($host.rounds) rounds, in reverse order every other round. A figure is the median of",
   "  the rounds, and a range is their least and greatest.", "",
   setting($host; ["Peers", "rdma-core \($rdma_core), gcc \($gcc) with `-O2`, ordinary pages"])
