@@ -124,6 +124,16 @@ fn with_no_deadline_a_connection_outlasts_any_silence() {
 }
 
 #[test]
+fn a_qp_that_is_destroyed_during_a_long_partition_is_reported_after_it() {
+    let setup = Setup::faulty();
+    let pair = &mut setup.pair(&pooled(None));
+    pair.faults()[1].cut_link(Cut::Silent, 70 * SECOND);
+    pair.b.poller.destroy_qp(pair.b.qp).unwrap();
+    setup.pass(76 * SECOND, || pair.turn());
+    assert_eq!(pair.a.poller.state(pair.a.qp).unwrap(), QpState::Failed(Status::PeerClosed));
+}
+
+#[test]
 fn a_peer_that_leaves_says_so() {
     for leaves_whole in [false, true] {
         let Pair { cards: _cards, mut a, mut b } = Setup::faulty().pair(&healing());

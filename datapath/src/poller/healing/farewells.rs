@@ -10,8 +10,8 @@ use crate::address::Destination;
 use crate::poller::Poller;
 use crate::recovery::{Backoff, Body, Party};
 
-/// After this long, a peer with the default deadline has given up by itself.
-const LIFETIME: Duration = Duration::from_secs(60);
+/// A peer may have no deadline, so none expires. The pauses grow instead, to its age over this.
+const AGE_PER_PAUSE: u32 = 16;
 /// Beyond this many, the oldest gives way. Its peer still finds out when it next sends.
 const MAX_UNANSWERED: usize = 4096;
 /// Those that are looked at in one period.
@@ -52,12 +52,11 @@ impl Poller {
         for _ in 0..self.peers.farewells.0.len().min(BATCH) {
             let Some(mut farewell) = self.peers.farewells.0.pop_front() else { break };
             if now >= farewell.repeat_at {
-                farewell.repeat_at = now + farewell.backoff.next();
+                let pause = farewell.backoff.next().max((now - farewell.began) / AGE_PER_PAUSE);
+                farewell.repeat_at = now + pause;
                 self.send_control(&farewell.destination, farewell.from, farewell.to, Body::QpGone);
             }
-            if now - farewell.began < LIFETIME {
-                self.peers.farewells.0.push_back(farewell);
-            }
+            self.peers.farewells.0.push_back(farewell);
         }
     }
 }
