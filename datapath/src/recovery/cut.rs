@@ -17,11 +17,11 @@ pub(crate) struct Posted {
 }
 
 impl Posted {
-    /// A READ or an atomic can also be refused when it is repeated, after it has executed.
+    /// Only a READ is checked again when it is repeated, and so can be refused after it has executed.
     fn was_refused_outright(&self) -> bool {
         let is_refused =
             matches!(self.failure, Some(Status::RemoteAccess | Status::RemoteInvalidRequest));
-        is_refused && self.opcode != Opcode::Read && !self.opcode.is_atomic()
+        is_refused && self.opcode != Opcode::Read
     }
 }
 

@@ -64,8 +64,12 @@ fn a_report_that_cannot_be_true_is_a_contradiction() {
 }
 
 #[test]
-fn a_write_that_was_refused_and_is_said_to_have_executed_is_a_contradiction() {
-    for (opcode, fate) in [(Write, Err(Contradiction)), (FetchAdd, Ok(Ends(Status::ResultLost)))] {
+fn only_a_read_can_be_both_refused_and_executed() {
+    for (opcode, fate) in [
+        (Write, Err(Contradiction)),
+        (FetchAdd, Err(Contradiction)),
+        (Read, Ok(Ends(Status::RemoteAccess))),
+    ] {
         let mut requests = posted(&[(opcode, 1)]);
         requests[0].failure = Some(Status::RemoteAccess);
         assert_eq!(fates_with(&requests, report(Some(1), 0), false).map(|fates| fates[0]), fate);
