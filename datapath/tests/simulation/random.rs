@@ -194,8 +194,8 @@ fn memory_descriptors_and_buffers_stay_flat() {
         (descriptors, of_cards, [0, 1].map(|side| world.host(side).free_buffers()))
     };
     rage(&mut storm, 2000);
-    let before = held(&mut storm.world);
-    let heap = allocation_counter::measure(|| rage(&mut storm, 6000));
+    let (before, faults) = (held(&mut storm.world), setting("SPINVERBS_FAULTS", 6000));
+    let heap = allocation_counter::measure(|| rage(&mut storm, faults));
     assert_eq!(held(&mut storm.world), before);
     // Queues may still find a new high-water mark. A leak of a few bytes per recovery is more.
     assert!(heap.bytes_current < 16 << 10, "{heap:?}");
