@@ -66,12 +66,6 @@ struct Offer {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Connected {
-    Connected,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
 enum Spent {
     Spent,
 }
@@ -126,8 +120,7 @@ impl<'a> End<'a> {
             checkers.push(Checker::new(Script { seed, sender: other, connection }, window));
         }
         let recoveries = Recoveries { times: Distribution::new(), after_refusals: 0 };
-        line.send(Connected::Connected);
-        let Connected::Connected = line.receive(poller)?;
+        line.meet_connected(poller)?;
         let (setups, last_completion) = ([setup, offer.setup], Instant::now());
         Ok(Self { poller, line, role, setups, qps, senders, checkers, recoveries, last_completion })
     }

@@ -4,8 +4,8 @@ use std::str::FromStr;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spinverbs::Poller;
 
@@ -26,6 +26,12 @@ pub struct Line<'a> {
 enum Outbox<'a> {
     Thread(SyncSender<Value>),
     Process(&'a Connection),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Connected {
+    Connected,
 }
 
 impl<'a> Line<'a> {
@@ -69,6 +75,12 @@ impl<'a> Line<'a> {
             poller.advance();
         }
         Err(Error::Unexpected(format!("gave no answer in {} s", ANSWER_TIME.as_secs())))
+    }
+
+    /// Says that this end's QPs are connected, and waits until the other's are.
+    pub fn meet_connected(&self, poller: &mut Poller) -> Result<()> {
+        self.send(Connected::Connected);
+        self.receive(poller).map(|Connected::Connected| ())
     }
 }
 

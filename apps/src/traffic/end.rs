@@ -36,12 +36,6 @@ struct Offer {
     setup: Setup,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Connected {
-    Connected,
-}
-
 /// The client's last note, which the server repeats if it agrees.
 #[derive(Serialize, Deserialize)]
 struct Total {
@@ -78,8 +72,7 @@ impl<'a> End<'a> {
         let no_window = RemoteWindow { address: 0, len: 0, key: 0 };
         let target = offer.window.as_deref().map_or(Ok(no_window), parse)?;
         let source = Source::new(&plan, role, target, spare);
-        line.send(Connected::Connected);
-        let Connected::Connected = line.receive(poller)?;
+        line.meet_connected(poller)?;
         let sink = Sink::new(&plan, role, window);
         Ok((Self { poller, qp, plan, source, sink, line, role, total: None }, [setup, offer.setup]))
     }
