@@ -51,16 +51,14 @@ impl QueuePair {
     /// Takes the requests of a QP that will not resume back from the device, and settles them all.
     pub(in crate::poller) fn give_up(&mut self, unconfirmed: Status) {
         let healing = self.healing.take();
-        let failure = |number| {
-            healing
-                .as_ref()?
-                .errors
-                .blamed
-                .filter(|blamed| blamed.0 == number && blamed.1.is_refusal())
+        let refusal = |number| {
+            let healing = healing.as_ref()?;
+            let status = healing.failure_of(number).filter(|status| status.is_refusal())?;
+            Some((status, healing.syndromes_of(number)))
         };
         self.sq.withdraw(|number, held| {
-            (held.fate, held.detail) = failure(number)
-                .map_or((Fate::Ends(unconfirmed), 0), |blamed| (Fate::Ends(blamed.1), blamed.2));
+            let (status, detail) = refusal(number).unwrap_or((unconfirmed, 0));
+            (held.fate, held.detail) = (Fate::Ends(status), detail);
         });
         self.sq.holding.requests.iter_mut().for_each(|held| held.abandon());
         self.rq.withdraw();
